@@ -1,0 +1,95 @@
+"""What the ops need to know about torch."""
+
+import functools
+from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+import array_api_compat.torch
+import ml_dtypes
+import torch
+from torch.autograd import forward_ad
+from torch.utils import _pytree, checkpoint
+
+from unifops import KVCache, RopeTable
+from unifops.plugin import Framework, HostArray, Step
+from unifops_torch.host import TORCH_DTYPES, TorchHost
+
+_PLAIN = (torch.Tensor, torch.nn.Parameter)
+# Dtypes that NumPy lacks cross over as integers of the same size.
+_CARRIERS = {"bfloat16": "int16", **{name: "uint8" for name in TORCH_DTYPES if name.startswith("float8")}}
+
+for record in (KVCache, RopeTable):
+    _pytree._register_namedtuple(record, serialized_type_name=f"unifops.{record.__name__}")
+    torch.serialization.add_safe_globals([record])
+
+
+def _transformed() -> bool:
+    """Whether torch is recording or rewriting ops, and so would miss whatever a kernel did."""
+    return bool(
+        torch.compiler.is_compiling()
+        or torch._C._are_functorch_transforms_active()
+        or torch._C._len_torch_dispatch_stack()
+        or torch._C._is_tracing()
+    )
+
+
+class Torch(Framework):
+    name = "torch"
+    version = str(torch.__version__)
+    xp = array_api_compat.torch
+    dtypes = TORCH_DTYPES
+    cpu = torch.device("cpu")
+    host = TorchHost()
+
+    def owns(self, cls: type) -> bool:
+        return issubclass(cls, torch.Tensor)
+
+    def describe(self, arrays: Sequence[torch.Tensor]) -> tuple[str, bool, bool]:
+        device, requires_grad, traced = "cpu", False, _transformed()
+        for array in arrays:
+            if array.layout is not torch.strided:
+                raise TypeError(f"unifops: tensors must be dense, got {array.layout}")
+            if not array.is_cpu:
+                device = array.device.type
+            requires_grad = requires_grad or array.requires_grad
+            # The memory of a subclass or of a lazily negated view need not hold its values.
+            traced = traced or type(array) not in _PLAIN or array.is_neg()
+        return device, (requires_grad and torch.is_grad_enabled()) or forward_ad._current_level >= 0, traced
+
+    def from_numpy(self, array: HostArray, device: Any = None) -> torch.Tensor:
+        if torch.compiler.is_dynamo_compiling():
+            return torch.as_tensor(array, device=device)
+        if not array.flags.writeable or min(array.strides, default=0) < 0:
+            array = array.copy()  # torch can express neither
+        if array.dtype.isbuiltin == 2:  # from ml_dtypes
+            name = array.dtype.name
+            tensor = torch.from_numpy(array.view(_CARRIERS[name])).view(TORCH_DTYPES[name])
+        else:
+            tensor = torch.from_numpy(array)
+        return tensor if device is None or device == self.cpu else tensor.to(device)
+
+    def to_numpy(self, array: torch.Tensor) -> HostArray:
+        name = self.dtype_names.get(array.dtype, "")
+        if name not in _CARRIERS:
+            return array.numpy(force=True)
+        return array.detach().view(TORCH_DTYPES[_CARRIERS[name]]).numpy(force=True).view(getattr(ml_dtypes, name))
+
+    def has_float64(self, device: torch.device) -> bool:
+        return device.type != "mps"
+
+    def traces_python(self) -> bool:
+        return torch.compiler.is_dynamo_compiling()
+
+    def stop_gradient(self, array: torch.Tensor) -> torch.Tensor:
+        return array.detach()
+
+    def full_precision(self, like: torch.Tensor) -> AbstractContextManager[object]:
+        kind = like.device.type
+        autocast = kind != "meta" and torch.is_autocast_enabled(kind)
+        return torch.autocast(kind, enabled=False) if autocast else nullcontext()
+
+    def recompute(self, step: Step) -> Step:
+        if _transformed():  # torch.func cannot see through checkpoints
+            return step
+        return functools.partial(checkpoint.checkpoint, step, use_reentrant=False, preserve_rng_state=False)

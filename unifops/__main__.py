@@ -1,0 +1,3 @@
+from unifops.cli import main
+
+raise SystemExit(main())

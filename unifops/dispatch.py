@@ -1,0 +1,121 @@
+"""Picks the implementation of each call, and lets callers force or see that choice."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from unifops.plugin import Call, Implementation
+from unifops.registry import implementation_names, implementations
+
+
+class DeclinedError(RuntimeError):
+    """The implementation that `use` forces cannot take a call, or no implementation can."""
+
+    def __init__(self, op: str, implementation: str, reason: str) -> None:
+        super().__init__(op, implementation, reason)
+        self.op, self.implementation, self.reason = op, implementation, reason
+
+    def __str__(self) -> str:
+        return f"{self.op}: implementation {self.implementation!r} declined: {self.reason}"
+
+
+class Decision(NamedTuple):
+    """What became of every candidate for one call. `ran` is None if none would take it."""
+
+    op: str
+    circumstances: str
+    ran: str | None
+    outcomes: tuple[tuple[str, str], ...]
+
+    def __str__(self) -> str:
+        lines = (f"  {name:<10} {outcome}" for name, outcome in self.outcomes)
+        return "\n".join((f"{self.op} on {self.circumstances}", *lines))
+
+
+@dataclass
+class Report:
+    """The decisions made inside an `explain` block, in order. Printing it groups those that are alike."""
+
+    calls: list[Decision] = field(default_factory=list)
+
+    def __str__(self) -> str:
+        counts: dict[Decision, int] = {}
+        for decision in self.calls:
+            counts[decision] = counts.get(decision, 0) + 1
+        blocks = (str(each).replace("\n", f" ({n} calls)\n" if n > 1 else "\n", 1) for each, n in counts.items())
+        return "\n".join(blocks) or "no unifops calls"
+
+
+class _Scope(NamedTuple):
+    forced: str | None = None
+    reports: tuple[Report, ...] = ()
+
+
+_UNSCOPED = _Scope()
+_scope = ContextVar("unifops.scope", default=_UNSCOPED)
+_open_scopes: list[None] = []  # lets a traced call skip the ContextVar, which torch.compile cannot read
+
+
+@contextmanager
+def _entered(scope: _Scope) -> Iterator[None]:
+    token = _scope.set(scope)
+    _open_scopes.append(None)
+    try:
+        yield
+    finally:
+        _open_scopes.pop()
+        _scope.reset(token)
+
+
+@contextmanager
+def use(name: str) -> Iterator[None]:
+    """Force one implementation in this thread or task. Each op then runs it or raises `DeclinedError`."""
+    if name not in (known := implementation_names()):
+        raise ValueError(f"use: name must be one of {', '.join(map(repr, known))}, got {name!r}")
+    with _entered(_scope.get()._replace(forced=name)):
+        yield
+
+
+@contextmanager
+def explain() -> Iterator[Report]:
+    """Record what runs for each call in this thread or task, and why every other candidate does not."""
+    report, outer = Report(), _scope.get()
+    with _entered(outer._replace(reports=(*outer.reports, report))):
+        yield report
+
+
+def dispatch(call: Call, arguments: Any) -> Any:
+    """Run the preferred implementation that accepts the call. Its failure is the call's failure."""
+    candidates = implementations(call.op, call.framework)
+    scope = _scope.get() if _open_scopes or not call.traced else _UNSCOPED
+    if scope is _UNSCOPED:
+        for candidate in candidates:
+            if candidate.declines(call, arguments) is None:
+                return candidate.run(call, arguments)
+    return _choose(call, arguments, candidates, scope).run(call, arguments)
+
+
+def _choose(call: Call, arguments: Any, candidates: tuple[Implementation, ...], scope: _Scope) -> Implementation:
+    chosen: Implementation | None = None
+    refusal = scope.forced or "any", f"is not available on {call.framework.name}"
+    outcomes = []
+    for candidate in candidates:
+        if scope.forced not in (None, candidate.name):
+            outcome = f"not tried: {scope.forced} is forced"
+        elif (reason := candidate.declines(call, arguments)) is not None:
+            outcome, refusal = f"declined: {reason}", (candidate.name, reason)
+        elif chosen is not None:
+            outcome = f"not needed: {chosen.name} is preferred"
+        else:
+            outcome, chosen = "ran", candidate
+        outcomes.append((candidate.name, outcome))
+
+    facts = [call.framework.name, call.device, call.dtype]
+    facts += ["with gradients"] * call.needs_grad + ["traced"] * call.traced
+    for report in scope.reports:
+        report.calls.append(Decision(call.op, ", ".join(facts), chosen.name if chosen else None, tuple(outcomes)))
+    if chosen is None:
+        raise DeclinedError(call.op, *refusal)
+    return chosen

@@ -1,0 +1,28 @@
+"""The FP8 number formats."""
+
+from typing import NamedTuple
+
+from unifops.plugin import Framework
+
+NAN_CODE = 0x7F
+SMALLEST_SCALE = 2.0**-126
+E8M0_BIAS = 127
+
+
+class Format(NamedTuple):
+    """`overflow_code` is the first code past the largest number: infinity, or NaN in a format without one."""
+
+    name: str
+    dtype: str
+    mantissa_bits: int
+    bias: int
+    largest: float
+    overflow_code: int
+
+    def code_dtype(self, framework: Framework) -> str:
+        return self.dtype if self.dtype in framework.dtypes else "uint8"
+
+
+E4M3 = Format("e4m3", "float8_e4m3fn", mantissa_bits=3, bias=7, largest=448.0, overflow_code=NAN_CODE)
+E5M2 = Format("e5m2", "float8_e5m2", mantissa_bits=2, bias=15, largest=57344.0, overflow_code=0x7C)
+FORMATS = {each.name: each for each in (E4M3, E5M2)}

@@ -1,0 +1,1 @@
+"""The public ops. Each states its contract, checks its arguments once, and dispatches."""

@@ -1,0 +1,176 @@
+"""The plugin API: what a framework supplies, and what an implementation of an op looks like.
+
+A `Framework` holds no op's maths and an `Implementation` need not name a framework, so each of
+either kind works with all of the other.
+"""
+
+import ctypes
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+Array: TypeAlias = Any
+"""An array of any framework."""
+
+HostArray: TypeAlias = NDArray[Any]
+
+Buffer: TypeAlias = tuple[int, str, Sequence[int], Sequence[int], int]
+"""Host memory: its address, dtype name, shape, strides, and the bytes that one unit of stride stands for."""
+
+Step: TypeAlias = Callable[..., tuple[Array, tuple[Array, ...]]]
+
+OPS = (
+    "causal_conv1d",
+    "gated_delta",
+    "fp8_quantize",
+    "fp8_dequantize",
+    "fp8_linear",
+    "fp8_fake_quantize",
+    "apply_rope",
+    "attention",
+    "rope_attention",
+)
+FLOATS = ("float32", "bfloat16", "float16", "float64")
+INTEGERS = ("int64", "int32", "int16", "int8", "uint64", "uint32", "uint16", "uint8")
+DTYPES = (*FLOATS, *INTEGERS, "bool", "float8_e4m3fn", "float8_e5m2", "float8_e8m0fnu")
+
+
+class HostBridge(ABC):
+    """Lends a framework's CPU arrays to kernels that work on raw buffers."""
+
+    @abstractmethod
+    def buffer(self, array: Array) -> Buffer:
+        """The array's own memory, which must stay valid while the array lives."""
+
+    @abstractmethod
+    def empty(self, like: Array, shape: tuple[int, ...], dtype: str) -> Array:
+        """A new contiguous array for a kernel to fill."""
+
+    def writable(self, array: Array) -> bool:
+        """Whether a kernel may write into this array once it is donated."""
+        return False
+
+    def threads(self) -> tuple[int, int] | None:
+        """The framework's thread count, and the address of its `GOMP_parallel` (or 0) to borrow those threads."""
+        return None
+
+
+class Framework(ABC):
+    """An array library, registered under the `unifops.frameworks` entry point group."""
+
+    name: str
+    version: str
+    xp: Any
+    """Its array API namespace."""
+    dtypes: Mapping[str, Any]
+    """The members of `DTYPES` that it has."""
+    cpu: Any = None
+    """Its CPU device."""
+    host: HostBridge | None = None
+    overrides: Sequence["Implementation"] = ()
+    """Implementations on the framework's native ops."""
+
+    def __init__(self) -> None:
+        self.dtype_names = {dtype: name for name, dtype in self.dtypes.items()}
+
+    @abstractmethod
+    def owns(self, cls: type) -> bool:
+        """Whether instances of `cls` are this framework's arrays."""
+
+    @abstractmethod
+    def describe(self, arrays: Sequence[Array]) -> tuple[str, bool, bool]:
+        """The device, whether gradients are needed and whether values are traced, for the arrays of one call.
+
+        The device is "cpu" only if every array is there.
+        """
+
+    @abstractmethod
+    def from_numpy(self, array: HostArray, device: Any = None) -> Array:
+        """The same values, sharing memory and keeping strides where that is possible."""
+
+    @abstractmethod
+    def to_numpy(self, array: Array) -> HostArray:
+        """The same values, with ml_dtypes standing in for the dtypes that NumPy lacks."""
+
+    def device(self, array: Array) -> Any:
+        """What the namespace's `device=` arguments take."""
+        return array.device
+
+    def has_float64(self, device: Any) -> bool:
+        return "float64" in self.dtypes
+
+    def traces_python(self) -> bool:
+        """Whether Python itself is being traced, so that even lists and NumPy arrays have no values."""
+        return False
+
+    def reinterpret(self, array: Array, dtype: str) -> Array:
+        """The same bytes as another one-byte dtype. Only frameworks with float8 dtypes are asked."""
+        return array.view(self.dtypes[dtype])
+
+    def stop_gradient(self, array: Array) -> Array:
+        return array
+
+    def full_precision(self, like: Array) -> AbstractContextManager[object]:
+        """A context in which arithmetic keeps the dtypes it is given, and infinities and NaN pass quietly."""
+        return nullcontext()
+
+    def recompute(self, step: Step) -> Step:
+        """`step`, with its intermediates computed again by the backward pass instead of being kept for it."""
+        return step
+
+    def scan(self, step: Step, carry: Array, inputs: Sequence[Array]) -> tuple[Array, tuple[Array, ...]]:
+        """Run `carry, outputs = step(carry, *slices)` along the inputs' first axis, which is never empty.
+
+        Returns the last carry and each output stacked. A tracing framework overrides this with its own loop.
+        """
+        results = []
+        for slices in zip(*(self.xp.unstack(array) for array in inputs), strict=True):
+            carry, outputs = step(carry, *slices)
+            results.append(outputs)
+        return carry, tuple(self.xp.stack(column) for column in zip(*results, strict=True))
+
+
+class Call(NamedTuple):
+    """The circumstances of one call to an op. `like` is its first argument and `dtype` that array's dtype."""
+
+    op: str
+    framework: Framework
+    like: Array
+    dtype: str
+    device: str
+    needs_grad: bool
+    traced: bool
+
+
+@dataclass(frozen=True)
+class Implementation:
+    """One way to run one op, registered under the `unifops.implementations` entry point group.
+
+    `run` and `declines` take the `Call` and the op's checked record from `unifops.arguments`.
+    `declines` gives a reason or None, and has no effects. Of those that accept, the highest priority runs.
+    """
+
+    op: str
+    name: str
+    run: Callable[[Call, Any], Any]
+    declines: Callable[[Call, Any], str | None] = lambda call, arguments: None
+    serves: Callable[[Framework], bool] = lambda framework: True
+    priority: int = 0
+
+
+_DATA_POINTER = object.__basicsize__
+_read_pointer = ctypes.c_size_t.from_address
+_numpy_names: dict[np.dtype[Any], str] = {}
+
+
+def numpy_buffer(array: HostArray) -> Buffer:
+    """`HostBridge.buffer` for a NumPy array, and so for any framework that can give a NumPy view."""
+    dtype = array.dtype
+    name = _numpy_names.get(dtype) or _numpy_names.setdefault(dtype, dtype.name)
+    # Where NumPy's ABI keeps the address. `array.ctypes.data` takes ten times as long.
+    return _read_pointer(id(array) + _DATA_POINTER).value, name, array.shape, array.strides, 1

@@ -1,0 +1,138 @@
+"""The gated delta rule in chunks.
+
+Within a chunk that starts from state S, let u_i be what token i writes, and D_ij the product of the decays
+after token j up to token i. With D_i the product from the chunk's start:
+
+    u_i   = beta_i (v_i - (k_i D_i) S - sum over j < i of (k_i D_ij . k_j) u_j)
+    out_i = (q_i D_i) S + sum over j <= i of (q_i D_ij . k_j) u_j
+
+The first line is a triangular system. Decays are only ever multiplied, never divided or taken through logarithms,
+so zero, negative and tiny ones are all exact.
+"""
+
+from unifops.arguments import Delta
+from unifops.plugin import Array
+from unifops.reference.arrays import Arrays, aligned, take
+from unifops.reference.sequences import Chunks, Sequences
+
+CHUNK = 64
+L2_EPSILON = 1e-6
+
+
+def gated_delta(arrays: Arrays, args: Delta) -> tuple[Array, Array]:
+    xp, tokens = arrays.xp, args.tokens
+    (_, _, key_heads, key_dim), (_, _, heads, value_dim) = args.q.shape, args.v.shape
+    state = arrays.full((tokens.sequences, heads, key_dim, value_dim), 0) if args.state is None else args.state
+    if not tokens.sequences:
+        return xp.zeros_like(args.v), state
+    sequences = Sequences(arrays, tokens)
+    chunks = Chunks(sequences, CHUNK)
+
+    def by_head(x: Array, fill: float = 0.0) -> Array:
+        """`(chunks, rows, key_heads, heads per key head, size, channels)`."""
+        x = chunks.split(arrays.widen(x if x.ndim == 4 else x[..., None]), fill)
+        return xp.moveaxis(xp.reshape(x, (*x.shape[:3], key_heads, x.shape[3] // key_heads, x.shape[4])), 2, 4)
+
+    # A padded token neither writes nor decays.
+    q, k, v, beta = by_head(args.q), by_head(args.k), by_head(args.v), by_head(args.beta)
+    if args.gate is None:
+        decay = xp.ones_like(beta)
+    else:
+        decay = xp.exp(by_head(args.gate)) if args.gate_is_log else by_head(args.gate, 1.0)
+    if args.qk_l2norm:
+        q, k = (x / xp.sqrt(xp.sum(x * x, axis=-1, keepdims=True) + L2_EPSILON) for x in (q, k))
+    q = q * args.scale
+
+    def advance(state: Array, q: Array, k: Array, v: Array, beta: Array, decay: Array) -> tuple[Array, tuple[Array]]:
+        overlaps, reads, since_start, until_end = _interactions(arrays, q, k, decay)
+        residuals = beta * (v - (k * since_start) @ state)
+        writes = _causal_product(arrays, _unit_lower_inverse(arrays, beta * overlaps), residuals)
+        out = (q * since_start) @ state + _causal_product(arrays, reads, writes)
+        return since_start[..., -1:, :].mT * state + (k * until_end).mT @ writes, (out,)
+
+    initial = xp.reshape(state, (tokens.sequences, key_heads, heads // key_heads, key_dim, value_dim))
+    inputs = q, k, v, beta, decay
+    if tokens.packed:
+
+        def advance_packed(state: Array, owner: Array, opens: Array, *chunk: Array) -> tuple[Array, tuple[Array, ...]]:
+            state, (out,) = advance(xp.where(opens, take(xp, initial, owner[None]), state), *chunk)
+            return state, (out, state[0, ...])
+
+        _, (out, states) = arrays.framework.scan(advance_packed, initial[:1, ...], (chunks.owner, chunks.opens, *inputs))
+        final = take(xp, states, chunks.closing)
+    else:
+        final, (out,) = arrays.framework.scan(advance, initial, inputs)
+
+    final = xp.reshape(final, state.shape)
+    out = xp.reshape(xp.moveaxis(out, 4, 2), (*out.shape[:2], chunks.size, heads, value_dim))
+    return arrays.narrow(chunks.join(out)), xp.where(aligned(sequences.counts > 0, state), final, state)
+
+
+def _interactions(arrays: Arrays, q: Array, k: Array, decay: Array) -> tuple[Array, Array, Array, Array]:
+    """The lower triangles `k_i D_ij . k_j` and `q_i D_ij . k_j`, and the decays since the start and until the end."""
+    xp = arrays.xp
+    if decay.shape[-1] > 1:
+        both, since_start, until_end = _decayed_products(arrays, xp.stack((k, q)), k, decay)
+        return both[0, ...], both[1, ...], since_start, until_end
+    # One decay per head comes out of the dot products, which the heads of a group then share.
+    ones = xp.ones_like(decay)
+    decays, since_start, until_end = _decayed_products(arrays, ones, ones, decay)
+    return xp.tril(k @ k.mT) * decays, xp.tril(q @ k.mT) * decays, since_start, until_end
+
+
+def _decayed_products(arrays: Arrays, left: Array, right: Array, decay: Array) -> tuple[Array, Array, Array]:
+    """The lower triangle `left_i D_ij . right_j`, built by doubling the size of its diagonal blocks.
+
+    For i in the second half of a block and j in the first, D_ij is the decay from j to the middle times that from
+    the middle to i. So the corner that joins two halves is one matrix product.
+    """
+    xp, size = arrays.xp, decay.shape[-2]
+    blocks = xp.sum(left * right * xp.ones_like(decay[..., :1]), axis=-1)[..., None, None]
+    since, until = decay, xp.ones_like(decay)
+    while (span := blocks.shape[-1]) < size:
+        (since_1, since_2), (until_1, until_2) = _halves(arrays, since, span), _halves(arrays, until, span)
+        corner = (_halves(arrays, left, span)[1] * since_2) @ (_halves(arrays, right, span)[0] * until_1).mT
+        blocks = _join_blocks(arrays, blocks, corner)
+        since = xp.reshape(xp.concat((since_1, since_1[..., -1:, :] * since_2), axis=-2), decay.shape)
+        until = xp.reshape(xp.concat((until_1 * since_2[..., -1:, :], until_2), axis=-2), decay.shape)
+    return blocks[..., 0, :, :], since, until
+
+
+def _unit_lower_inverse(arrays: Arrays, matrix: Array) -> Array:
+    """The inverse of the identity plus what lies below the diagonal of `matrix`, by block forward substitution.
+
+    Repeated squaring would be shorter, but loses every digit when keys repeat.
+    """
+    xp = arrays.xp
+    corners, diagonal = [], matrix[..., None, :, :]
+    while (span := diagonal.shape[-1] // 2) > 0:
+        corners.append(diagonal[..., span:, :span])
+        halves = xp.stack((diagonal[..., :span, :span], diagonal[..., span:, span:]), axis=-3)
+        diagonal = xp.reshape(halves, (*matrix.shape[:-2], 2 * diagonal.shape[-3], span, span))
+    inverse = xp.ones_like(diagonal)
+    for corner in reversed(corners):
+        corner = _causal_product(arrays, inverse[..., 1::2, :, :], corner @ inverse[..., ::2, :, :])
+        inverse = _join_blocks(arrays, inverse, -corner)
+    return inverse[..., 0, :, :]
+
+
+def _halves(arrays: Arrays, x: Array, span: int) -> tuple[Array, Array]:
+    """The first and the second `span` rows of every block of twice as many."""
+    x = arrays.xp.reshape(x, (*x.shape[:-2], x.shape[-2] // (2 * span), 2, span, x.shape[-1]))
+    return x[..., 0, :, :], x[..., 1, :, :]
+
+
+def _join_blocks(arrays: Arrays, blocks: Array, corner: Array) -> Array:
+    """Lower triangular blocks of twice the size, from neighbouring pairs and the corner below each pair."""
+    xp = arrays.xp
+    top = xp.concat((blocks[..., ::2, :, :], xp.zeros_like(corner)), axis=-1)
+    return xp.concat((top, xp.concat((corner, blocks[..., 1::2, :, :]), axis=-1)), axis=-2)
+
+
+def _causal_product(arrays: Arrays, lower: Array, x: Array) -> Array:
+    """`lower @ x`, where a row of `x` that overflowed spoils later rows but never earlier ones."""
+    if arrays.surely_finite(x):
+        return lower @ x
+    xp = arrays.xp
+    finite = xp.isfinite(x)
+    return lower @ xp.where(finite, x, 0.0) + xp.cumulative_sum(xp.where(finite, 0.0, x), axis=-2)

@@ -1,0 +1,92 @@
+"""FP8 by float32 arithmetic alone, since frameworks' own casts disagree about overflow and NaN."""
+
+import math
+
+import numpy as np
+
+from unifops.arguments import Blocks, Dequantize, Linear, Quantize, Quantized
+from unifops.float8 import FORMATS, NAN_CODE, SMALLEST_SCALE, Format
+from unifops.plugin import Array, Framework, HostArray
+from unifops.reference.arrays import Arrays, cast, look_up, pad
+from unifops.reference.scales import as_bytes, decode_scales, power_of_two
+
+
+def _code_values(format: Format) -> HostArray:
+    codes = np.arange(128)
+    exponents, fractions = np.divmod(codes / (1 << format.mantissa_bits), 1)
+    values = np.where(exponents > 0, 1 + fractions, 2 * fractions) * 2.0 ** (exponents - format.bias)
+    values[format.overflow_code] = np.inf
+    values[min(format.overflow_code + 1, NAN_CODE) :] = np.nan
+    return np.concatenate((values, -values)).astype(np.float32)
+
+
+_VALUES = {name: _code_values(format) for name, format in FORMATS.items()}
+
+
+def quantize(arrays: Arrays, args: Quantize) -> tuple[Array, Array]:
+    framework, xp, format = arrays.framework, arrays.xp, args.blocks.format
+    x = _in_blocks(framework, cast(xp, framework.stop_gradient(args.x), xp.float32), args.blocks)
+    finite = xp.isfinite(x)
+    scales = args.scales
+    if scales is None:
+        maxima = xp.max(xp.where(finite, xp.abs(x), 0.0), axis=(-3, -1))
+        scales = _scales_for(framework, maxima, format, args.pow2)
+    quotients = x / framework.stop_gradient(scales)[..., :, None, :, None]
+    codes = _from_blocks(framework, _encode(framework, quotients, finite, format), args.x.shape)
+    dtype = format.code_dtype(framework)
+    return codes if dtype == "uint8" else framework.reinterpret(codes, dtype), scales
+
+
+def dequantize(arrays: Arrays, args: Dequantize) -> Array:
+    framework, (codes, scales, blocks) = arrays.framework, args.source
+    values = _in_blocks(framework, look_up(framework, _VALUES[blocks.format.name], as_bytes(framework, codes)), blocks)
+    values = values * decode_scales(framework, scales, values.shape[-2])[..., :, None, :, None]
+    return cast(arrays.xp, _from_blocks(framework, values, codes.shape), framework.dtypes[args.dtype])
+
+
+def linear(arrays: Arrays, args: Linear) -> Array:
+    out = arrays.widen(args.x) @ arrays.widen(dequantize(arrays, Dequantize(args.weight, "float32"))).mT
+    return arrays.narrow(out if args.bias is None else out + arrays.widen(args.bias))
+
+
+def fake_quantize(arrays: Arrays, args: Quantize) -> Array:
+    xp = arrays.xp
+    rounded = dequantize(arrays, Dequantize(Quantized(*quantize(arrays, args), args.blocks), arrays.call.dtype))
+    if not (arrays.call.needs_grad or arrays.call.traced):
+        return rounded
+    x, rounded = arrays.widen(args.x), arrays.widen(rounded)
+    # Subtracting a zero that depends on x passes the gradient and keeps every bit, the sign of -0 included.
+    return arrays.narrow(xp.where(xp.isfinite(x), rounded - (arrays.framework.stop_gradient(x) - x), rounded + x))
+
+
+def _scales_for(framework: Framework, maxima: Array, format: Format, pow2: bool) -> Array:
+    xp = framework.xp
+    # Dividing by an array: some frameworks turn division by a number into an inexact multiplication.
+    scales = xp.where(maxima > 0, xp.clip(maxima / xp.full_like(maxima, format.largest), SMALLEST_SCALE, None), 1.0)
+    if not pow2:
+        return scales
+    nearest = power_of_two(framework, xp.round(xp.log2(scales)))
+    return xp.where(nearest < scales, 2 * nearest, nearest)
+
+
+def _encode(framework: Framework, values: Array, saturate: Array, format: Format) -> Array:
+    xp, lowest = framework.xp, 1 - format.bias
+    nan = xp.isnan(values)
+    size = xp.clip(xp.where(nan, 0.0, xp.abs(values)), 0.0, format.largest)
+    # log2 may land on the wrong side of a power of two, but then both exponents give the same code.
+    exponent = xp.clip(xp.floor(xp.log2(xp.clip(size, 2.0**lowest, None))), lowest, None)
+    steps = xp.round(size * power_of_two(framework, format.mantissa_bits - exponent))
+    codes = xp.where(saturate, (exponent - lowest) * 2**format.mantissa_bits + steps, float(format.overflow_code))
+    return xp.astype(xp.where(nan, float(NAN_CODE), xp.where(xp.signbit(values), codes + 128, codes)), xp.uint8)
+
+
+def _in_blocks(framework: Framework, x: Array, blocks: Blocks) -> Array:
+    """`(..., block rows, rows, block columns, columns)`, with short edge blocks filled out by zeros."""
+    *leading, down, across = blocks.grid(x.shape)
+    x = pad(framework, pad(framework, x, -2, down * blocks.rows), -1, across * blocks.columns)
+    return framework.xp.reshape(x, (*leading, down, blocks.rows, across, blocks.columns))
+
+
+def _from_blocks(framework: Framework, x: Array, shape: tuple[int, ...]) -> Array:
+    x = framework.xp.reshape(x, (*shape[:-2], math.prod(x.shape[-4:-2]), math.prod(x.shape[-2:])))
+    return x[..., : shape[-2], : shape[-1]]

@@ -1,0 +1,70 @@
+"""Finds plugins through entry points, on first need."""
+
+import functools
+import sys
+import threading
+from collections.abc import Callable
+from importlib.util import find_spec
+from typing import Any
+
+from unifops.forking import hold_across_fork
+from unifops.plugin import OPS, Framework, Implementation
+
+_loading = hold_across_fork(threading.RLock())
+_by_module: dict[str, Framework] = {}
+_by_type: dict[type, Framework] = {}
+_ranked: dict[tuple[str, str], tuple[Implementation, ...]] = {}
+
+
+@functools.cache
+def entry_points(group: str) -> dict[str, Callable[[], Any]]:
+    """The loader of each entry point in `unifops.<group>`, by name."""
+    from importlib import metadata  # slow to import
+
+    return {point.name: point.load for point in metadata.entry_points(group=f"unifops.{group}")}
+
+
+def _plugins(wanted: Callable[[str], object]) -> list[Framework]:
+    with _loading:
+        for module, load in entry_points("frameworks").items():
+            if module not in _by_module and wanted(module):
+                _by_module[module] = load()()
+        return list(_by_module.values())
+
+
+def frameworks() -> dict[str, Framework]:
+    """Every installed framework that has a plugin, by name. This imports them all."""
+    return {framework.name: framework for framework in _plugins(find_spec)}
+
+
+def framework_of(value: object) -> Framework | None:
+    """The framework whose array this is. Only frameworks that the program has imported are considered."""
+    cls = type(value)
+    if cls not in _by_type:
+        owners = [framework for framework in _plugins(sys.modules.get) if framework.owns(cls)]
+        if not owners:
+            return None
+        _by_type[cls] = owners[0]
+    return _by_type[cls]
+
+
+@functools.cache
+def _registered() -> list[Implementation]:
+    with _loading:
+        return [each for load in entry_points("implementations").values() for each in load()]
+
+
+def implementations(op: str, framework: Framework) -> tuple[Implementation, ...]:
+    """The implementations of `op` that serve `framework`, the preferred one first."""
+    key = op, framework.name
+    if key not in _ranked:
+        if op not in OPS:
+            raise ValueError(f"implementations: op must be one of {', '.join(OPS)}, got {op!r}")
+        found = [each for each in (*framework.overrides, *_registered()) if each.op == op and each.serves(framework)]
+        _ranked[key] = tuple(sorted(found, key=lambda each: -each.priority))
+    return _ranked[key]
+
+
+def implementation_names() -> list[str]:
+    overrides = [each for framework in _plugins(sys.modules.get) for each in framework.overrides]
+    return sorted({each.name for each in (*overrides, *_registered())})
