@@ -1,0 +1,73 @@
+"""What a case works with: seeded inputs in the dtype under test, and an op whose every call is judged."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike, DTypeLike
+
+import unifops
+
+from .comparisons import MismatchError, require, require_close, require_identical
+from .judges import judge
+from .oracle import FORMATS, Array
+from .subject import Subject
+from .tolerances import TOLERANCES
+
+
+@dataclass(frozen=True)
+class Trial:
+    """One run of one case."""
+
+    subject: Subject
+    op: str
+    dtype: str
+    random: np.random.Generator
+
+    def __call__(self, **arguments: Any) -> Any:
+        """Call the case's op, hold the result to the oracle, and return it in NumPy arrays."""
+        return self.call(self.op, **arguments)
+
+    def call(self, op: str, **arguments: Any) -> Any:
+        """Call and judge any op, such as one that prepares the input of the case's own."""
+        result, originals = self.subject.call(op, arguments)
+        if op == "fp8_quantize":  # the one dtype that depends on the framework, which a judge does not know
+            float8 = FORMATS[arguments.get("format", "e4m3")].dtype
+            right = float8 if self.subject.has(float8) else "uint8"
+            require(result[0].dtype == right, f"codes has dtype {result[0].dtype}, expected {right}")
+        judge(op, result, originals)
+        return result
+
+    def expect(self, name: str, actual: Array, values: ArrayLike, *, within: float = 0.0) -> None:
+        """Hold a result to values known without the oracle: one for all elements, or one each in row-major order.
+
+        ``within`` is the precision of the values themselves, such as 0.0005 for three decimals.
+        """
+        known = np.asarray(values, np.float64)
+        expected = known.reshape(actual.shape) if known.ndim else np.full(actual.shape, known)
+        if self.op in TOLERANCES:
+            require_close(name, actual, expected, actual.dtype, TOLERANCES[self.op], within=within)
+        else:
+            require_identical(name, actual.astype(np.float64), expected)
+
+    def expect_refusal(self, op: str, **arguments: Any) -> None:
+        """Require the error for bad input, with the op's name in it."""
+        try:
+            self.subject.call(op, arguments)
+        except unifops.DeclinedError:
+            raise
+        except (ValueError, TypeError) as error:
+            require(op in str(error), f"the error does not name {op}: {error}")
+        else:
+            raise MismatchError(f"{op} accepted bad input")
+
+    def array(self, values: ArrayLike, *shape: int, dtype: DTypeLike | None = None) -> Array:
+        """``values`` in the dtype under test, repeated as needed to fill ``shape``."""
+        array = np.asarray(values, np.float64)
+        return (np.resize(array, shape) if shape else array).astype(dtype or self.dtype)
+
+    def normal(self, *shape: int, std: float = 1.0, dtype: DTypeLike | None = None) -> Array:
+        return self.array(self.random.normal(0, std, shape), dtype=dtype)
+
+    def uniform(self, low: float, high: float, *shape: int, dtype: DTypeLike | None = None) -> Array:
+        return self.array(self.random.uniform(low, high, shape), dtype=dtype)
