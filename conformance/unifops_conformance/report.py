@@ -6,6 +6,8 @@ from textwrap import indent
 
 from .runner import Check, Outcome, Result
 
+_FAILURES_SHOWN = 20
+
 
 def report(results: Sequence[Result]) -> str:
     totals = Counter(result.outcome for result in results)
@@ -21,10 +23,12 @@ def _failures(results: Sequence[Result]) -> Iterator[str]:
         if result.outcome is Outcome.FAILED:
             case = result.check.case
             families[case.op, case.name.partition("/")[0], _column(result.check)].append(result)
-    for (check, _, detail), *others in families.values():
+    for (check, _, detail), *others in list(families.values())[:_FAILURES_SHOWN]:
         title = f"FAILED {check.case.op} {check.case.name} on {_column(check)}, {check.dtype}"
         more = f" (and {len(others)} more of this case)" if others else ""
         yield f"{title}{more}\n{indent(detail, '  ')}\n  rerun: {_rerun_command(check)}"
+    if len(families) > _FAILURES_SHOWN:
+        yield f"... and {len(families) - _FAILURES_SHOWN} more failing cases, which the filters can single out"
 
 
 def _rerun_command(check: Check) -> str:
