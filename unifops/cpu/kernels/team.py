@@ -1,0 +1,185 @@
+"""How threads share a kernel's work.
+
+Every thread runs the whole kernel, which asks for tasks in one or more phases:
+
+    @kernel
+    def double(worker: Worker, x: Tensor, out: Tensor) -> None:
+        values = scratch(worker, x.shape[1])
+        for task in tasks(worker, x.shape[0]):
+            ...
+
+Each thread starts on its own contiguous share of a phase's tasks and then takes from the others' shares.
+A phase ends when its tasks are done, not when all threads have arrived, so a thread may come late or never.
+"""
+
+import inspect
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
+
+from unifops.cpu.kernels.native import Floats, Ints, frame_reader, inline, primitive, results, routine
+from unifops.cpu.kernels.system import (
+    allocate,
+    atomic_load,
+    call_address,
+    exchange,
+    fetch_add,
+    relax,
+    release,
+    replace_if,
+    stack_words,
+)
+from unifops.cpu.kernels.tensors import CACHE_LINE, address_of, fill_zeros, floats, integers
+from unifops.cpu.target import STRIP
+
+_LINE = CACHE_LINE // 8  # words; also the most phases that a kernel may have
+_PATIENCE = 400  # rounds of `relax` before a helper sleeps, about 0.2 ms
+
+# A job's words. A line of finished tasks per phase follows, then a line of claimed tasks for each thread's share.
+_ENTRY, _FRAME, _THREADS, _ARRIVED, _LEFT, _FAILED, _SHARED = range(7)
+# A worker's own words.
+_SEAT, _PHASE, _VISITED, _CLAIMED, _MEMORY = range(5)
+# The helpers' board.
+_JOB, _SEATS = range(2)
+
+
+class Worker(NamedTuple):
+    job: Ints
+    own: Ints
+
+
+def kernel(body: Callable[..., None]) -> Callable[[int], int]:
+    """Make an entry point that reads the arguments after `worker` from a frame, as their annotations describe."""
+    read_arguments = frame_reader(each.annotation for each in list(inspect.signature(body).parameters.values())[1:])
+    compiled = inline(body)
+
+    def entry(address: int) -> int:
+        worker = Worker(integers(address), stack_words(_LINE))
+        fill_zeros(address_of(worker.own), CACHE_LINE)
+        worker.own[_SEAT] = fetch_add(worker.job + _ARRIVED, 1)
+        compiled(worker, *read_arguments(worker.job[_FRAME]))
+        _release_all(worker)
+        return 0
+
+    return routine(entry)
+
+
+@primitive
+def ceil_to(count: int, multiple: int) -> int:
+    """`count` rounded up to a multiple of a power of two."""
+    return (count + multiple - 1) & (0 - multiple)
+
+
+@inline
+def ceil_div(count: int, size: int) -> int:
+    return (count + size - 1) // size
+
+
+@inline
+def thread_count(worker: Worker) -> int:
+    return int(worker.job[_THREADS])
+
+
+@routine
+def _next_task(worker: Worker, count: int) -> int:
+    if not count:
+        return -1
+    job, own = worker
+    threads, phase = job[_THREADS], own[_PHASE]
+    while own[_VISITED] < threads:
+        share = (own[_SEAT] + own[_VISITED]) % threads
+        task: int = count * share // threads + fetch_add(job + ((2 + share) * _LINE + phase), 1)
+        if task < count * (share + 1) // threads:
+            own[_CLAIMED] += 1
+            return task
+        own[_VISITED] += 1
+    finished = job + (_LINE + phase)
+    fetch_add(finished, own[_CLAIMED])
+    while atomic_load(finished) < count:
+        relax()
+    own[_PHASE], own[_VISITED], own[_CLAIMED] = phase + 1, 0, 0
+    return -1
+
+
+@inline
+def tasks(worker: Worker, count: int) -> Iterator[int]:
+    """One phase: this thread's tasks out of `count`. The loop ends once every thread's are finished."""
+    claimed: Iterator[int] = results(_next_task, (worker, count))
+    return claimed
+
+
+@inline
+def _allocate(worker: Worker, count: int) -> int:
+    address: int = allocate(4 * (count + 2 * STRIP) + 2 * CACHE_LINE)
+    if not address:
+        worker.job[_FAILED] = 1
+        _release_all(worker)
+        raise MemoryError
+    return address
+
+
+@routine
+def scratch(worker: Worker, count: int) -> Floats:
+    """This thread's own `count` zeros, aligned and with room to overrun by two strips. Ask before the first task."""
+    address = _allocate(worker, count)
+    integers(address)[0], worker.own[_MEMORY] = worker.own[_MEMORY], address
+    return floats(ceil_to(address + 8, CACHE_LINE))
+
+
+@routine
+def shared_scratch(worker: Worker, count: int) -> Floats:
+    """Like `scratch`, but the same memory for every thread. A kernel may have one."""
+    if not atomic_load(worker.job + _SHARED):
+        address = _allocate(worker, count)
+        if not replace_if(worker.job + _SHARED, 0, address):
+            release(address)
+    return floats(ceil_to(atomic_load(worker.job + _SHARED), CACHE_LINE))
+
+
+@routine
+def _release_all(worker: Worker) -> None:
+    while worker.own[_MEMORY]:
+        address = worker.own[_MEMORY]
+        worker.own[_MEMORY] = integers(address)[0]
+        release(address)
+
+
+_read_header = frame_reader((int, int, int, int))
+
+
+@routine
+def launch(frame: int) -> int:
+    """Run a kernel on the arguments that follow the header. Returns whether memory ran out."""
+    entry, threads, openmp, board_address = _read_header(frame)
+    job = integers(ceil_to(address_of(stack_words((3 + threads) * _LINE)), CACHE_LINE))
+    fill_zeros(address_of(job), (2 + threads) * CACHE_LINE)
+    job[_ENTRY], job[_FRAME], job[_THREADS] = entry, frame + 4 * 8, threads
+    if threads == 1:
+        call_address(entry, address_of(job))
+    elif openmp:
+        call_address(openmp, entry, address_of(job), threads, 0)
+    else:
+        board = integers(board_address)
+        board[_JOB] = address_of(job)
+        exchange(board + _SEATS, threads - 1)
+        call_address(entry, address_of(job))
+        joined = threads - 1 - exchange(board + _SEATS, 0)
+        while atomic_load(job + _LEFT) < joined:
+            relax()
+    release(job[_SHARED])
+    return int(job[_FAILED])
+
+
+@routine
+def serve(frame: int) -> int:
+    """Take a seat at each job that appears on the board, until none has for a while."""
+    board, idle = integers(integers(frame)[0]), 0
+    while idle < _PATIENCE:
+        seats = atomic_load(board + _SEATS)
+        if seats and replace_if(board + _SEATS, seats, seats - 1):
+            job, idle = integers(board[_JOB]), 0
+            call_address(job[_ENTRY], address_of(job))
+            fetch_add(job + _LEFT, 1)
+        else:
+            idle += 1
+            relax()
+    return 0

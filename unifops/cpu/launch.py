@@ -1,0 +1,81 @@
+"""Runs a kernel on threads: the framework's OpenMP team if it has one, and otherwise our own helpers.
+
+Numba's threading layers are never started. They kill forked children, abort under Python threads or overwrite
+torch's thread count.
+"""
+
+import ctypes
+import queue
+import struct
+import threading
+from typing import Any
+
+from unifops.cpu.frames import pack
+from unifops.cpu.loader import load
+from unifops.forking import born_by_fork, in_every_child
+from unifops.plugin import HostBridge
+from unifops.threads import thread_count
+
+_NANOSECONDS_PER_THREAD = 8_000  # less work than this does not repay bringing in one more thread
+_HEADER = struct.Struct("4q").pack
+
+
+class _Helpers:
+    """Threads that watch a board for jobs in native code, and go to sleep after a moment without one."""
+
+    def __init__(self) -> None:
+        self.in_use = threading.Lock()
+        self._board = (ctypes.c_int64 * 8)()
+        self.board = ctypes.addressof(self._board)
+        self._calls: queue.SimpleQueue[None] = queue.SimpleQueue()
+        self._count = 0
+
+    def wake(self, count: int) -> None:
+        while self._count < count:
+            try:
+                threading.Thread(target=self._help, args=(load("team.serve").run,), name="unifops", daemon=True).start()
+            except RuntimeError:  # no more threads may start; the caller does their share
+                break
+            self._count += 1
+        for _ in range(count - self._calls.qsize()):
+            self._calls.put(None)
+
+    def _help(self, serve: Any) -> None:
+        frame = struct.pack("q", self.board)
+        while True:
+            self._calls.get()
+            serve(frame)
+
+
+_helpers = _Helpers()
+_forked = born_by_fork()  # GNU OpenMP hangs in a forked child
+
+
+def _after_fork() -> None:
+    global _helpers, _forked
+    _helpers, _forked = _Helpers(), True
+
+
+in_every_child(_after_fork)
+
+
+def launch(kernel: str, host: HostBridge, nanoseconds: int, *arguments: Any) -> None:
+    """Run `module.function` of `unifops.cpu.kernels`. `nanoseconds` is a rough guess at one thread's time."""
+    entry, run, frame = load(kernel).address, load("team.launch").run, pack(host, arguments)
+    threads, openmp, helpers = nanoseconds // _NANOSECONDS_PER_THREAD, 0, _helpers
+    if threads > 1:
+        theirs, openmp = host.threads() or (None, 0)
+        available = thread_count(theirs)
+        openmp = openmp if available == theirs and not _forked else 0
+        threads = available if openmp else min(threads, available)  # OpenMP restarts threads when the count changes
+
+    if threads <= 1 or openmp:
+        failed = run(_HEADER(entry, max(threads, 1), openmp, 0) + frame)
+    elif helpers.in_use.locked():  # another Python thread has them
+        failed = run(_HEADER(entry, 1, 0, 0) + frame)
+    else:
+        with helpers.in_use:
+            helpers.wake(threads - 1)
+            failed = run(_HEADER(entry, threads, 0, helpers.board) + frame)
+    if failed:
+        raise MemoryError(f"unifops: no memory for the working space of {kernel}")
