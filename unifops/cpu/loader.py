@@ -7,6 +7,19 @@ from typing import NamedTuple
 
 from unifops.forking import hold_across_fork
 
+KERNELS = (
+    "team.launch",
+    "team.serve",
+    "conv.causal_conv1d",
+    "delta.gated_delta",
+    "fp8.quantize",
+    "fp8.dequantize",
+    "fp8_linear.linear",
+    "rope.apply_rope",
+    "rope.append",
+    "attention.attend",
+)
+
 _loading = hold_across_fork(threading.RLock())
 
 

@@ -1,0 +1,1 @@
+"""`unifops bench`: the public calls, timed side by side with their peers."""
