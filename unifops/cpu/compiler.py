@@ -1,24 +1,26 @@
 """Turns a Numba kernel into an object file that exports `int entry(void *frame)` and needs only the C library."""
 
 import importlib
-from typing import Any
 
 from llvmlite import binding
 from numba import config
 from numba.core.compiler_lock import global_compiler_lock
 
 from unifops.cpu import target
+from unifops.cpu.kernels.pipeline import lower
 
 # Numba's calling convention puts a place for the result and one for an exception before the arguments.
 _ENTRY = """
+declare i32 @"{name}"(ptr, ptr, i64)
+
 define i32 @entry(ptr %frame) {{
-  %result = alloca ptr
+  %result = alloca i64
   %exception = alloca ptr
+  store i64 1, ptr %result
   %address = ptrtoint ptr %frame to i64
-  %status = call i32 @"{name}"(ptr %result, ptr %exception, i64 %address)
-  %raised = icmp sgt i32 %status, 0
-  %value = load i32, ptr %result
-  %answer = select i1 %raised, i32 1, i32 %value
+  call i32 @"{name}"(ptr %result, ptr %exception, i64 %address)
+  %value = load i64, ptr %result
+  %answer = trunc i64 %value to i32
   ret i32 %answer
 }}
 """
@@ -32,20 +34,18 @@ def compile_kernel(name: str) -> bytes:
         disabled, config.DISABLE_JIT = config.DISABLE_JIT, False
         try:
             function = getattr(importlib.import_module(f"unifops.cpu.kernels.{module_name}"), function_name)
-            function.compile("int64(int64)")
+            module, symbol = lower(function, "int64(int64)")
         finally:
             config.DISABLE_JIT = disabled
-        (result,) = function.overloads.values()
-        return _object_file(result.library.get_llvm_str() + _ENTRY.format(name=result.fndesc.mangled_name))
 
-
-def _object_file(text: str) -> bytes:
-    module: Any = binding.parse_assembly(text)
+    machine = target.machine()
+    module.data_layout = str(machine.target_data)
+    module.link_in(binding.parse_assembly(_ENTRY.format(name=symbol)))
     for value in (*module.functions, *module.global_variables):
         if not value.is_declaration and value.name != "entry":
             value.linkage = "internal"
-    machine = target.machine()
-    passes = binding.create_new_module_pass_manager()
-    passes.add_global_dead_code_eliminate_pass()
-    passes.run(module, binding.create_pass_builder(machine, binding.create_pipeline_tuning_options()))
+    tuning = binding.create_pipeline_tuning_options(speed_level=2)
+    tuning.loop_unrolling = tuning.loop_interleaving = tuning.slp_vectorization = False  # kernels are unrolled by hand
+    passes = binding.create_pass_builder(machine, tuning)
+    passes.getModulePassManager().run(module, passes)
     return bytes(machine.emit_object(module))

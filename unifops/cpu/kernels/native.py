@@ -1,4 +1,4 @@
-"""Teaches Numba explicit vectors and raw pointers. The only module that leans on Numba's internals.
+"""Teaches Numba explicit vectors and raw pointers. Only this and `pipeline` lean on Numba's internals.
 
 A `@primitive` is ordinary Python that runs at compile time. Its arguments are `Value`s, whose operators emit LLVM
 instructions, so its `for` and `if` statements unroll and specialise. `@inline` and `@routine` functions are
@@ -11,12 +11,14 @@ from contextlib import contextmanager
 from typing import Any, TypeAlias, TypeVar
 
 from llvmlite import ir
-from numba import njit, types
+from numba import types
 from numba.core import cgutils
 from numba.core.imputils import RefType, iternext_impl, lower_builtin
 from numba.core.registry import cpu_target
 from numba.core.typing.templates import AbstractTemplate, infer_global, signature
 from numba.extending import intrinsic, models, register_model
+
+from unifops.cpu.kernels.pipeline import jit
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 Case = TypeVar("Case")
@@ -32,16 +34,15 @@ Ints: TypeAlias = Any
 F16, F32, F64 = ir.HalfType(), ir.FloatType(), ir.DoubleType()
 I1, I8, I16, I32, I64 = (ir.IntType(bits) for bits in (1, 8, 16, 32, 64))
 _SCALARS = {F32: types.float32, F64: types.float64, I1: types.boolean, I32: types.int32, I64: types.int64}
-_OPTIONS = {"error_model": "numpy", "no_cpython_wrapper": True, "no_cfunc_wrapper": True, "_nrt": False}
 
 
 def inline(function: Function) -> Function:
-    compiled: Function = njit(function, forceinline=True, **_OPTIONS)
+    compiled: Function = jit(function, always_inline=True)
     return compiled
 
 
 def routine(function: Function) -> Function:
-    compiled: Function = njit(function, **_OPTIONS)
+    compiled: Function = jit(function, always_inline=False)
     return compiled
 
 
@@ -193,14 +194,9 @@ class Variable:
 
 
 def loop(start: Any, stop: Any, step: Any = 1) -> Iterator[Any]:
-    """A loop at run time. LLVM may not unroll it, since that spills a tile's sums to the stack."""
-    emit = builder()
-    with cgutils.for_range_slice(emit, *(constant(each, I64).ir for each in (start, stop, step))) as (index, _):
+    """A loop at run time."""
+    with cgutils.for_range_slice(builder(), *(constant(each, I64).ir for each in (start, stop, step))) as (index, _):
         yield Value(index)
-        latch = emit.block
-    identity = ir.MDValue(emit.module, [], name=str(len(emit.module.metadata)))
-    identity.operands = identity, emit.module.add_metadata(["llvm.loop.unroll.disable"])  # LLVM wants the self-reference
-    latch.terminator.set_metadata("llvm.loop", identity)
 
 
 def switch(selector: Any, cases: dict[int, Case]) -> Iterator[Case]:
