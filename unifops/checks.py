@@ -1,6 +1,5 @@
 """Checks a call's arguments. Every error names the op, the argument, what was expected and what came."""
 
-import math
 import numbers
 from collections.abc import Collection, Sequence
 from typing import Any, TypeAlias
@@ -14,6 +13,7 @@ Indices: TypeAlias = Any
 """Integers or flags: a list, a NumPy array or an array of the call's framework."""
 
 _FLAGS = ("bool", *INTEGERS, *FLOATS)
+_LARGEST = float(np.finfo(np.float32).max)  # numbers end up in float32 arithmetic
 
 
 def either(words: Collection[str]) -> str:
@@ -160,9 +160,10 @@ class Checker:
         return value
 
     def number(self, name: str, value: Any, *, positive: bool = False) -> float:
-        if type(value) is not float and (isinstance(value, bool) or not isinstance(value, numbers.Real)):
+        kind = type(value)
+        if kind is not float and (kind is bool or not issubclass(kind, numbers.Real)):
             raise self.wrong_type(name, "a number", repr(value))
-        if not (0 if positive else -math.inf) < value < math.inf:
+        if not (0 if positive else -_LARGEST) < value < _LARGEST:
             raise self.wrong_value(name, "positive and finite" if positive else "finite", value)
         return float(value)
 

@@ -26,7 +26,9 @@ def run(arguments: argparse.Namespace) -> int:
     print(f"threads    {unifops.get_num_threads()}")
     print(f"cache      {disk_cache.folder()} ({cached} of {len(loader.KERNELS)} kernels compiled)")
     if cached < len(loader.KERNELS):
-        print("           'unifops info --compile' compiles them ahead of use; UNIFOPS_CACHE_DIR picks a writable folder")
+        print(
+            "           'unifops info --compile' compiles them ahead of use; UNIFOPS_CACHE_DIR picks a writable folder"
+        )
     print("frameworks")
     for name, framework in sorted(unifops.frameworks().items()):
         ops_by_choices: dict[str, list[str]] = {}

@@ -32,7 +32,11 @@ class KVCache(NamedTuple):
         """A cache that holds no tokens, with the framework, device and dtype of `like`."""
         check = Checker("KVCache.empty")
         check.array("like", like, None)
-        rows = check.integer("batch", batch, 0), check.integer("heads", heads, 1), check.integer("capacity", capacity, 0)
+        rows = (
+            check.integer("batch", batch, 0),
+            check.integer("heads", heads, 1),
+            check.integer("capacity", capacity, 0),
+        )
         dim = check.integer("dim", dim, 1)
         value_dim = dim if value_dim is None else check.integer("value_dim", value_dim, 1)
         xp, device = check.framework.xp, check.framework.device(like)

@@ -5,8 +5,12 @@ import sys
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("filters", nargs="*", metavar="TEXT", help="run only workloads whose names contain one of these")
-    parser.add_argument("--rounds", type=int, choices=range(1, 101), default=5, metavar="N", help="turns per contender (5)")
+    parser.add_argument(
+        "filters", nargs="*", metavar="TEXT", help="run only workloads whose names contain one of these"
+    )
+    parser.add_argument(
+        "--rounds", type=int, choices=range(1, 101), default=5, metavar="N", help="turns per contender (5)"
+    )
 
 
 def run(arguments: argparse.Namespace) -> int:
@@ -16,7 +20,12 @@ def run(arguments: argparse.Namespace) -> int:
 
     chosen = [each for each in WORKLOADS if any(text.lower() in each.name for text in arguments.filters or [""])]
     if not chosen:
-        print("unifops bench: no workload matches. There are:", *(each.name for each in WORKLOADS), sep="\n  ", file=sys.stderr)
+        print(
+            "unifops bench: no workload matches. There are:",
+            *(each.name for each in WORKLOADS),
+            sep="\n  ",
+            file=sys.stderr,
+        )
         return 2
     print(f"Median milliseconds per call, on {unifops.get_num_threads()} threads. Ratios are to the fastest peer.")
     if missing := missing_packages():

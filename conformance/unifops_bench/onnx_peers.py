@@ -21,7 +21,9 @@ def _aligned(array: HostArray) -> HostArray:
     return copy
 
 
-def _node(op: str, threads: int, inputs: list[HostArray | None], out: HostArray, states: list[int], **options: Any) -> Run:
+def _node(
+    op: str, threads: int, inputs: list[HostArray | None], out: HostArray, states: list[int], **options: Any
+) -> Run:
     """A session of one node. Its first output is shaped like `out`; the others overwrite the inputs at `states`."""
     arrays = {f"in{index}": _aligned(each) for index, each in enumerate(inputs) if each is not None}
     results = {"out": _aligned(out)} | {f"next{index}": arrays[f"in{index}"] for index in states}

@@ -16,8 +16,8 @@ def delta(q: Array, k: Array, v: Array, beta: Array, log_decay: Array, state: Ar
 
 
 def attention(q: Array, k: Array, v: Array, keys: Array, values: Array) -> Run:
-    cache = unifops.KVCache.empty(1, 1, 0, 1, like=q)
-    cache = unifops.KVCache(keys, values, cache.lengths + keys.shape[2] - q.shape[1])
+    cache = unifops.rope_attention(q, k, v, ROPE)[1]  # for lengths in the framework's own type, as a caller's would be
+    cache = unifops.KVCache(keys, values, keys.shape[2] - cache.lengths)
     return lambda: unifops.rope_attention(q, k, v, ROPE, cache=cache, donate=True)[0]
 
 

@@ -44,7 +44,9 @@ def measure(workload: Workload, rounds: int) -> Result:
     for module, needed in PEER_MODULES.items():
         if not all(map(find_spec, needed)):
             continue
-        builders = importlib.import_module(f"unifops_bench.{module}").peers(workload.task, inputs, unifops.get_num_threads())
+        builders = importlib.import_module(f"unifops_bench.{module}").peers(
+            workload.task, inputs, unifops.get_num_threads()
+        )
         for name, build in builders:
             try:
                 run = build()

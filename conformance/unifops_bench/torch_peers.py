@@ -24,7 +24,7 @@ def _conv(x: Tensor, weight: Tensor, state: Tensor) -> Run:
 
 
 def _attention(q: Tensor, k: Tensor, v: Tensor, keys: Tensor, values: Tensor) -> Run:
-    _, time, heads, dim = q.shape
+    _, time, _, dim = q.shape
     cos, sin = (torch.from_numpy(each[-time:]).to(q.dtype) for each in rope_table(keys.shape[2]))
     q, k, v = (each.transpose(1, 2).contiguous() for each in (q, k, v))
 
@@ -44,14 +44,14 @@ def _attention(q: Tensor, k: Tensor, v: Tensor, keys: Tensor, values: Tensor) ->
 
 def _dequantize(codes: Tensor, scales: Tensor) -> Run:
     def step(codes: Tensor, scales: Tensor) -> Tensor:
-        return (codes.float().unflatten(-1, (-1, BLOCK)) * scales[..., None]).bfloat16()
+        return (codes.float().view(len(codes), -1, BLOCK) * scales[..., None]).bfloat16()
 
     return _compiled(step, codes, scales)
 
 
 def _quantize(x: Tensor) -> Run:
     def step(x: Tensor) -> tuple[Tensor, Tensor]:
-        blocks = x.float().unflatten(-1, (-1, BLOCK))
+        blocks = x.float().view(len(x), -1, BLOCK)
         scales = blocks.abs().amax(-1, keepdim=True) / 448
         return (blocks / scales).to(torch.float8_e4m3fn), scales
 

@@ -7,6 +7,7 @@ from typing import Any
 
 import array_api_compat.torch
 import ml_dtypes
+import numpy as np
 import torch
 from torch.autograd import forward_ad
 from torch.utils import _pytree, checkpoint
@@ -73,7 +74,8 @@ class Torch(Framework):
         name = self.dtype_names.get(array.dtype, "")
         if name not in _CARRIERS:
             return array.numpy(force=True)
-        return array.detach().view(TORCH_DTYPES[_CARRIERS[name]]).numpy(force=True).view(getattr(ml_dtypes, name))
+        carrier = array.detach().view(TORCH_DTYPES[_CARRIERS[name]]).numpy(force=True)
+        return np.asarray(carrier.view(getattr(ml_dtypes, name)))
 
     def has_float64(self, device: torch.device) -> bool:
         return device.type != "mps"

@@ -13,7 +13,7 @@ _ELEMENTS = {dtype: (name, dtype.itemsize) for name, dtype in TORCH_DTYPES.items
 def _openmp() -> int:
     """`GOMP_parallel` in the OpenMP runtime that torch links, or 0 if it links none."""
     function = getattr(ctypes.CDLL(torch._C.__file__), "GOMP_parallel", None)
-    return ctypes.cast(function, ctypes.c_void_p).value or 0
+    return (function and ctypes.cast(function, ctypes.c_void_p).value) or 0
 
 
 class TorchHost(HostBridge):

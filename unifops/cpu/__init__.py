@@ -3,6 +3,7 @@
 The modules named after ops allocate results and launch. The kernels themselves are in `unifops.cpu.kernels`.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 from unifops.cpu import attention, conv, delta, fp8, rope
@@ -21,17 +22,18 @@ def _declines(call: Call, arguments: Any) -> str | None:
     return None
 
 
-IMPLEMENTATIONS = tuple(
-    Implementation(op, "cpu", run, _declines, serves=lambda framework: framework.host is not None)
-    for op, run in {
-        "causal_conv1d": conv.causal_conv1d,
-        "gated_delta": delta.gated_delta,
-        "fp8_quantize": fp8.quantize,
-        "fp8_dequantize": fp8.dequantize,
-        "fp8_linear": fp8.linear,
-        "fp8_fake_quantize": fp8.fake_quantize,
-        "apply_rope": rope.apply_rope,
-        "attention": attention.attention,
-        "rope_attention": attention.rope_attention,
-    }.items()
+def _kernel(op: str, run: Callable[[Call, Any], Any]) -> Implementation:
+    return Implementation(op, "cpu", run, _declines, serves=lambda framework: framework.host is not None)
+
+
+IMPLEMENTATIONS = (
+    _kernel("causal_conv1d", conv.causal_conv1d),
+    _kernel("gated_delta", delta.gated_delta),
+    _kernel("fp8_quantize", fp8.quantize),
+    _kernel("fp8_dequantize", fp8.dequantize),
+    _kernel("fp8_linear", fp8.linear),
+    _kernel("fp8_fake_quantize", fp8.fake_quantize),
+    _kernel("apply_rope", rope.apply_rope),
+    _kernel("attention", attention.attention),
+    _kernel("rope_attention", attention.rope_attention),
 )

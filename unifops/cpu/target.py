@@ -32,5 +32,10 @@ def machine() -> binding.TargetMachine:
     binding.initialize_native_target()
     binding.initialize_native_asmprinter()
     return binding.Target.from_triple(TRIPLE).create_target_machine(
-        cpu=CPU_NAME, features=FEATURES, opt=3, reloc="static" if IS_X86 else "default", codemodel="jitdefault", jit=True
+        cpu=CPU_NAME,
+        features=FEATURES,
+        opt=3,
+        reloc="static" if IS_X86 else "default",
+        codemodel="jitdefault",
+        jit=True,
     )

@@ -18,7 +18,9 @@ def attention(arrays: Arrays, args: Attention) -> Array:
     k, v = (xp.moveaxis(keys.clear(arrays.widen(x)), 1, 2) for x in (args.k, args.v))
     query_ranks = queries.rank + (keys.counts - queries.counts)[:, None]
     key_ranks = keys.clear(keys.rank, -1)
-    return arrays.narrow(_attend(queries, arrays.widen(args.q), k, v, query_ranks, key_ranks, args.scoring, args.attn_mask))
+    return arrays.narrow(
+        _attend(queries, arrays.widen(args.q), k, v, query_ranks, key_ranks, args.scoring, args.attn_mask)
+    )
 
 
 def rope_attention(arrays: Arrays, args: RopeAttention) -> tuple[Array, Array, Array]:
@@ -76,7 +78,7 @@ def _attend(
         spoilt = arrays.widen(~(good_v & xp.all(good_k, axis=-1, keepdims=True)))
         per_sequence = [xp.where(good_k, k, 0.0), xp.where(good_v, v, 0.0), key_ranks, spoilt]
 
-    def block(carry: Array, q: Array, ranks: Array, extra: Array | None = None) -> tuple[Array, tuple[Array]]:
+    def block(carry: Array, q: Array, ranks: Array, extra: Array = None) -> tuple[Array, tuple[Array]]:
         k, v, key_ranks, *spoilt = (take(xp, x, extra[None]) for x in per_sequence) if packed else per_sequence
         scores = xp.reshape(xp.reshape(xp.moveaxis(q, 1, 2), (*folded, dim)) @ k.mT, (*grouped, keys))
         if scoring.softcap is not None:

@@ -58,7 +58,9 @@ def gated_delta(arrays: Arrays, args: Delta) -> tuple[Array, Array]:
             state, (out,) = advance(xp.where(opens, take(xp, initial, owner[None]), state), *chunk)
             return state, (out, state[0, ...])
 
-        _, (out, states) = arrays.framework.scan(advance_packed, initial[:1, ...], (chunks.owner, chunks.opens, *inputs))
+        _, (out, states) = arrays.framework.scan(
+            advance_packed, initial[:1, ...], (chunks.owner, chunks.opens, *inputs)
+        )
         final = take(xp, states, chunks.closing)
     else:
         final, (out,) = arrays.framework.scan(advance, initial, inputs)

@@ -18,7 +18,9 @@ def rotate(arrays: Arrays, x: Array, table: RopeTable) -> Array:
     xp, pairs = arrays.xp, table.cos.shape[-1]
     cos, sin = table.cos[:, :, None, :], table.sin[:, :, None, :]
     turning, still = x[..., : 2 * pairs], x[..., 2 * pairs :] if 2 * pairs < x.shape[-1] else x[..., :0]
-    a, b = (turning[..., ::2], turning[..., 1::2]) if table.interleaved else (turning[..., :pairs], turning[..., pairs:])
+    a, b = (
+        (turning[..., ::2], turning[..., 1::2]) if table.interleaved else (turning[..., :pairs], turning[..., pairs:])
+    )
     turned = xp.stack((a * cos - b * sin, b * cos + a * sin), axis=-1 if table.interleaved else -2)
     turned = xp.reshape(turned, turning.shape)
     return xp.concat((turned, still), axis=-1) if still.shape[-1] else turned

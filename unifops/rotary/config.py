@@ -56,7 +56,12 @@ def read_config(config: Any, layer_type: str | None) -> tuple[int, float, bool, 
         scaling["mrope_section"] = np.bincount(axes, minlength=3).tolist()
 
     adjacent = _field(config, "rope_interleave")
-    return dim, scaling.get("rope_theta") or 10000.0, model in _ADJACENT_PAIRS if adjacent is None else adjacent, scaling
+    return (
+        dim,
+        scaling.get("rope_theta") or 10000.0,
+        model in _ADJACENT_PAIRS if adjacent is None else adjacent,
+        scaling,
+    )
 
 
 def _field(config: Any, *names: str) -> Any:

@@ -41,10 +41,10 @@ class Spectrum(NamedTuple):
     def at_lengths(self, xp: Any, constant: Callable[[HostArray], Array], lengths: Array) -> Array:
         """The frequencies `(..., pairs)` of rows with these `lengths` `(..., 1)`. `constant` makes `xp`'s arrays."""
         assert self.context is not None
-        frequencies = constant(self.frequencies)
+        frequencies, lengths = constant(self.frequencies), xp.astype(lengths, xp.float64)
         if self.long is not None:
             return xp.where(lengths > self.context, constant(self.long), frequencies)
-        excess = xp.clip(xp.astype(lengths, xp.float64) / self.context - 1, 0.0, None)
+        excess = xp.clip(lengths / self.context - 1, 0.0, None)
         return frequencies * (1 + self.stretch * excess) ** constant(np.linspace(0, -1, len(self.frequencies)))
 
 
@@ -171,9 +171,13 @@ def read_scaling(dim: int, base: float, scaling: Mapping[str, Any]) -> Spectrum:
     given, kind = _Parameters(dim, base, scaling), scaling_type(scaling)
     check, keys = given.check, given.values.keys()
     if kind not in _SCALINGS or ("factor" in keys and not keys & {"rope_type", "type"}):
-        raise check.wrong_value("scaling['rope_type']", either(_SCALINGS), "nothing" if kind in _SCALINGS else repr(kind))
+        raise check.wrong_value(
+            "scaling['rope_type']", either(_SCALINGS), "nothing" if kind in _SCALINGS else repr(kind)
+        )
     if unknown := keys - _KEYS:
-        raise check.wrong_value("scaling", "made of transformers' rope_parameters", f"unknown {sorted(map(str, unknown))}")
+        raise check.wrong_value(
+            "scaling", "made of transformers' rope_parameters", f"unknown {sorted(map(str, unknown))}"
+        )
     if given.number("rope_theta", base) != base:
         raise check.wrong_value("scaling['rope_theta']", f"equal to base={base}", scaling["rope_theta"])
     partial = "partial_rotary_factor" in keys and kind != "proportional"

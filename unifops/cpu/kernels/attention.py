@@ -26,7 +26,7 @@ from unifops.cpu.kernels.native import Floats, Ints, inline, routine
 from unifops.cpu.kernels.rope import Angles, Turn, aim, new_turn, rotate
 from unifops.cpu.kernels.simd import load, store, tanh, where
 from unifops.cpu.kernels.softmax import TOTALS, Running, merge, normalise, reset, weigh
-from unifops.cpu.kernels.team import Worker, ceil_div, ceil_to, kernel, tasks, scratch, shared_scratch
+from unifops.cpu.kernels.team import Worker, ceil_div, ceil_to, kernel, scratch, shared_scratch, tasks
 from unifops.cpu.kernels.tensors import Tensor, float_at, given, integer_at, integers, narrow, row, skip, widen
 from unifops.cpu.kernels.tile import TILE_ROWS
 from unifops.cpu.kernels.tokens import Sequence, Tokens, bisect, clear_padding, sequence_at, time_of
@@ -238,14 +238,20 @@ def _block(source: Tensor, task: Task, first: int, count: int, addresses: Ints) 
 def _accumulate(space: Space, task: Task, keys: Keys, rules: Rules, few: bool) -> None:
     """Run the softmax of every row over the task's keys. If that meets NaN or infinity, run it again with care."""
     sums, value_dim, tiles = space.sums, keys.v.shape[3], ceil_div(task.rows, TILE_ROWS)
-    key_stage, value_stage = Matrix(space.stage, _stage_pitch(keys.k.shape[3])), Matrix(space.stage, _stage_pitch(value_dim))
+    key_stage, value_stage = (
+        Matrix(space.stage, _stage_pitch(keys.k.shape[3])),
+        Matrix(space.stage, _stage_pitch(value_dim)),
+    )
     for careful in range(2):
         for index in range(task.rows):
             reset(Running(sums.start + index * sums.pitch, sums.pitch - TOTALS))
         for first in range(task.first, task.last, KEYS):
             count = min(KEYS, task.last - first)
             for tile in range(tiles):
-                start, stop = space.spans[2 * tile * TILE_ROWS], space.spans[2 * min((tile + 1) * TILE_ROWS, task.rows) - 1]
+                start, stop = (
+                    space.spans[2 * tile * TILE_ROWS],
+                    space.spans[2 * min((tile + 1) * TILE_ROWS, task.rows) - 1],
+                )
                 space.reach[tile] = count if few else 0 if start >= first + count else min(max(stop - first, 0), count)
 
             block = _block(keys.k, task, first, count, space.addresses)
@@ -284,7 +290,13 @@ def _weigh_rows(space: Space, task: Task, rules: Rules, first: int) -> None:
         if given(rules.mask) and count:
             _add_mask(scores, count, space.bias, rules.mask, task, index, first)
         start, stop = max(space.spans[2 * index] - first, 0), min(space.spans[2 * index + 1] - first, count)
-        weigh(Running(sums.start + index * sums.pitch, sums.pitch - TOTALS), scores, count, min(start, count), max(stop, 0))
+        weigh(
+            Running(sums.start + index * sums.pitch, sums.pitch - TOTALS),
+            scores,
+            count,
+            min(start, count),
+            max(stop, 0),
+        )
 
 
 @inline

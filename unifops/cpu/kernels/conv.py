@@ -4,13 +4,13 @@ from typing import NamedTuple
 
 from unifops.cpu.kernels.native import F32, Floats, Ints, inline, primitive, read, routine, shuffle
 from unifops.cpu.kernels.simd import fma, load_strip, silu, store
-from unifops.cpu.kernels.team import Worker, ceil_div, ceil_to, kernel, tasks, scratch
+from unifops.cpu.kernels.team import Worker, ceil_div, ceil_to, kernel, scratch, tasks
 from unifops.cpu.kernels.tensors import (
     Row,
     Tensor,
+    address_of,
     copy_row,
     fill_zeros,
-    address_of,
     given,
     integers,
     narrow,

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from unifops.cpu.kernels.native import Floats, Vec, inline, routine
 from unifops.cpu.kernels.simd import exp, first_lane, fma, lane_sum, load, load_strip, splat, splat_strip, store
-from unifops.cpu.kernels.team import Worker, ceil_div, ceil_to, kernel, tasks, scratch, thread_count
+from unifops.cpu.kernels.team import Worker, ceil_div, ceil_to, kernel, scratch, tasks, thread_count
 from unifops.cpu.kernels.tensors import (
     Tensor,
     address_of,
@@ -22,7 +22,6 @@ from unifops.cpu.kernels.tensors import (
     given,
     is_dense,
     narrow,
-    prefetch,
     row,
     skip,
     widen,
@@ -92,7 +91,11 @@ def gated_delta(
     work = scratch(worker, 0 if in_reach and tokens.time == 1 else key_dim * span)
 
     for task in tasks(worker, tokens.sequences * heads * spans):
-        sequence, head, column = sequence_at(tokens, task // (heads * spans)), task // spans % heads, task % spans * span
+        sequence, head, column = (
+            sequence_at(tokens, task // (heads * spans)),
+            task // spans % heads,
+            task % spans * span,
+        )
         number, columns = sequence.number, min(span, value_dim - column)
         if not sequence.count:
             for channel in range(key_dim if new_state.address != state.address else 0):
@@ -112,7 +115,9 @@ def gated_delta(
                 home = Strip(work + at * key_dim, STRIP)
                 before = _strip_of(state, number, head, column + at) if in_reach and first == 0 else home
                 closes = in_reach and first + count == sequence.count
-                _advance(block, count, at, before, home, _strip_of(new_state, number, head, column + at) if closes else home)
+                _advance(
+                    block, count, at, before, home, _strip_of(new_state, number, head, column + at) if closes else home
+                )
             for index in range(count):
                 target = row(out, sequence.row, time_of(sequence, first + index), head)
                 narrow(skip(target, column), values + index * span, columns)
@@ -137,7 +142,10 @@ def _transfer(work: Floats, state: Tensor, number: int, head: int, column: int, 
     key_dim = state.shape[2]
     for at in range(0, columns, STRIP):
         for channel in range(key_dim):
-            place, elements = work + (at * key_dim + channel * STRIP), skip(row(state, number, head, channel), column + at)
+            place, elements = (
+                work + (at * key_dim + channel * STRIP),
+                skip(row(state, number, head, channel), column + at),
+            )
             if outward:
                 narrow(elements, place, min(STRIP, columns - at))
             else:

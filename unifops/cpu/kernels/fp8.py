@@ -4,9 +4,20 @@ from typing import NamedTuple
 
 from unifops.cpu.frames import KINDS
 from unifops.cpu.kernels.native import F32, I32, Floats, Vec, inline, primitive, routine
-from unifops.cpu.kernels.simd import is_finite, lane_max, lanes_below, load, magnitude, maximum, minimum, splat, store, where
+from unifops.cpu.kernels.simd import (
+    is_finite,
+    lane_max,
+    lanes_below,
+    load,
+    magnitude,
+    maximum,
+    minimum,
+    splat,
+    store,
+    where,
+)
 from unifops.cpu.kernels.system import raise_to
-from unifops.cpu.kernels.team import Worker, ceil_div, kernel, tasks, scratch, shared_scratch
+from unifops.cpu.kernels.team import Worker, ceil_div, kernel, scratch, shared_scratch, tasks
 from unifops.cpu.kernels.tensors import INT32, Row, Tensor, item_size, narrow, reader, row, skip, widen, writer
 from unifops.cpu.target import LANES
 from unifops.float8 import E4M3, E5M2, SMALLEST_SCALE
@@ -57,9 +68,13 @@ def blocks_across(source: Quantized, left: int, width: int) -> tuple[int, int]:
 def read_scales(target: Floats, scales: Row, first: int, count: int) -> None:
     if scales.kind == INT32 and scales.step != 4:
         for block in range(first, first + count):
-            _decode_exponents(target + (block - first), Row(skip(scales, block >> 2).address + (block & 3), _E8M0, 1), 1)
+            _decode_exponents(
+                target + (block - first), Row(skip(scales, block >> 2).address + (block & 3), _E8M0, 1), 1
+            )
     elif scales.kind == INT32 or item_size(scales) == 1:
-        _decode_exponents(target, skip(Row(scales.address, _E8M0, 1 if scales.kind == INT32 else scales.step), first), count)
+        _decode_exponents(
+            target, skip(Row(scales.address, _E8M0, 1 if scales.kind == INT32 else scales.step), first), count
+        )
     else:
         widen(target, skip(scales, first), count)
 
@@ -110,7 +125,9 @@ def quantize(worker: Worker, x: Tensor, target: Quantized, measure: bool, pow2: 
         first, count = blocks_across(target, piece.left, piece.width)
         _measure(scales, x, piece, target.columns, values, spare)
         for block in range(count):
-            raise_to(maxima + ((piece.matrix * down + piece.top // target.rows) * across + first + block), scales[block])
+            raise_to(
+                maxima + ((piece.matrix * down + piece.top // target.rows) * across + first + block), scales[block]
+            )
 
     for task in tasks(worker, pieces):
         piece = _piece(x, target, band, span, task)
@@ -138,7 +155,9 @@ def _piece(x: Tensor, target: Quantized, band: int, span: int, task: int) -> Pie
     task, top = divmod(task, ceil_div(target.rows, band))
     matrix, block_row = divmod(task, target.scales.shape[1])
     top, left = block_row * target.rows + top * band, left * span
-    return Piece(matrix, top, min(top + band, (block_row + 1) * target.rows, x.shape[1]), left, min(span, x.shape[2] - left))
+    return Piece(
+        matrix, top, min(top + band, (block_row + 1) * target.rows, x.shape[1]), left, min(span, x.shape[2] - left)
+    )
 
 
 @routine

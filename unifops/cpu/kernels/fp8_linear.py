@@ -4,14 +4,27 @@ A few tokens are bound by memory, and take dot products straight from the codes.
 weight for a register tile. Codes are exact in bfloat16, so a bfloat16 `x` can use the processor's pair products.
 """
 
-import math
 from typing import NamedTuple
 
 from unifops.cpu.kernels.codecs import codecs
 from unifops.cpu.kernels.fp8 import Quantized, apply_scales, blocks_across, codes_row, decode, read_scales
-from unifops.cpu.kernels.native import F32, I16, Floats, Variable, constant, inline, loop, primitive, read, routine, shuffle, switch, write
+from unifops.cpu.kernels.native import (
+    F32,
+    I16,
+    I64,
+    Floats,
+    Variable,
+    constant,
+    loop,
+    primitive,
+    read,
+    routine,
+    shuffle,
+    switch,
+    write,
+)
 from unifops.cpu.kernels.simd import fma, lane_sum, load, minimum, store
-from unifops.cpu.kernels.team import Worker, ceil_div, ceil_to, kernel, tasks, scratch, shared_scratch
+from unifops.cpu.kernels.team import Worker, ceil_div, ceil_to, kernel, scratch, shared_scratch, tasks
 from unifops.cpu.kernels.tensors import (
     BFLOAT16,
     Row,
@@ -27,7 +40,15 @@ from unifops.cpu.kernels.tensors import (
     skip,
     widen,
 )
-from unifops.cpu.kernels.tile import HAS_PAIR_PRODUCT, TILE_COLUMNS, TILE_ROWS, add_tile, pair_product, product, transpose
+from unifops.cpu.kernels.tile import (
+    HAS_PAIR_PRODUCT,
+    TILE_COLUMNS,
+    TILE_ROWS,
+    add_tile,
+    pair_product,
+    product,
+    transpose,
+)
 from unifops.cpu.target import LANES
 from unifops.float8 import FORMATS
 
@@ -94,7 +115,9 @@ def linear(worker: Worker, x: Tensor, weight: Quantized, bias: Tensor, out: Tens
             for left in range(0, inputs, _DEPTH):
                 width = min(_DEPTH, inputs - left)
                 _decode_panel(space, weight, top, count, left, width, paired)
-                _multiply_panel(space, packed + left // _DEPTH * height * words, height, weight.columns, left, width, paired)
+                _multiply_panel(
+                    space, packed + left // _DEPTH * height * words, height, weight.columns, left, width, paired
+                )
 
         fill_zeros(address_of(space.factors), 4 * _OUTPUTS)
         widen(space.factors, skip(row(bias), top), count)
@@ -120,7 +143,7 @@ def _dot(space: Space, x: Floats, token: int, weight: Quantized, top: int, first
     indices = [minimum(first + offset, count - 1) for offset in range(_DOT_ROWS)]
     addresses = [codes_row(weight, 0, top + index, 0).address for index in indices]
     for codec in switch(weight.kind, _FORMATS):
-        totals, block = [Variable(constant(0.0, F32, LANES)) for _ in indices], Variable(constant(0, first.type))
+        totals, block = [Variable(constant(0.0, F32, LANES)) for _ in indices], Variable(constant(0, I64))
         for left in loop(0, inputs, weight.columns):
             sums = [Variable(constant(0.0, F32, _DOT_STEP)) for _ in indices]
             for at in loop(left, minimum(left + weight.columns, inputs), _DOT_STEP):
@@ -150,7 +173,9 @@ def _decode_panel(space: Space, weight: Quantized, top: int, count: int, left: i
                 for at in range(0, width, 2 * LANES):
                     _store_pairs(target + (at >> 1), space.decoded + at)
             else:
-                apply_scales(target, space.decoded, space.scales + (index * space.blocks + block), weight.columns, left, width)
+                apply_scales(
+                    target, space.decoded, space.scales + (index * space.blocks + block), weight.columns, left, width
+                )
         for at in range(0, width // 2 if paired else width, LANES):
             transpose(space.panel + (at * _PANEL_PITCH + first), _PANEL_PITCH, space.rows + at, _DEPTH)
 

@@ -67,7 +67,9 @@ def is_readable(rows: Rows, width: int) -> bool:
 
 
 @routine
-def score_many(scores: Floats, queries: Matrix, reach: Ints, tiles: int, keys: Rows, count: int, spare: Matrix, panel: Floats) -> None:
+def score_many(
+    scores: Floats, queries: Matrix, reach: Ints, tiles: int, keys: Rows, count: int, spare: Matrix, panel: Floats
+) -> None:
     """`reach` has, for each tile of rows, how many of the keys it needs."""
     for first in range(0, count, LANES):
         staged(keys, first, LANES, spare)

@@ -57,7 +57,7 @@ class _Pointer(types.CPointer):  # type: ignore[misc]
 
     def __init__(self, dtype: Any) -> None:
         super().__init__(dtype)
-        self.name = f"unifops.{self.name}"
+        self.name = f"unifops.{dtype}*"
 
 
 register_model(_Vector)(lambda manager, kind: models.PrimitiveModel(manager, kind, kind.llvm))
@@ -309,7 +309,9 @@ def results(typing_context: Any, step: Any, arguments: Any) -> Any:
 
 @lower_builtin("iternext", _Results)  # type: ignore[untyped-decorator]
 @iternext_impl(RefType.UNTRACKED)  # type: ignore[untyped-decorator]
-def _next_result(context: Any, llvm: ir.IRBuilder, call_signature: Any, values: Sequence[ir.Value], result: Any) -> None:
+def _next_result(
+    context: Any, llvm: ir.IRBuilder, call_signature: Any, values: Sequence[ir.Value], result: Any
+) -> None:
     (kind,) = call_signature.args
     step = context.get_function(kind.step, kind.step.get_call_type(context.typing_context, tuple(kind.arguments), {}))
     value = step(llvm, cgutils.unpack_tuple(llvm, values[0]))

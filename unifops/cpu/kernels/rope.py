@@ -4,7 +4,7 @@ from typing import Any, NamedTuple
 
 from unifops.cpu.kernels.native import F32, Floats, Vec, constant, inline, primitive, routine, shuffle
 from unifops.cpu.kernels.simd import cos_and_sin, fma, lanes_below, load, store, where
-from unifops.cpu.kernels.team import Worker, ceil_div, kernel, tasks, scratch
+from unifops.cpu.kernels.team import Worker, ceil_div, kernel, scratch, tasks
 from unifops.cpu.kernels.tensors import Row, Tensor, copy_row, doubles, given, integer_at, narrow, row, widen
 from unifops.cpu.kernels.tokens import Sequence, Tokens, locate, sequence_at, time_of, tokens_before
 from unifops.cpu.target import LANES
@@ -43,7 +43,9 @@ class Turn(NamedTuple):
 @inline
 def new_turn(worker: Worker, angles: Angles) -> Turn:
     pairs = angles.pairs
-    return Turn(pairs, angles.interleaved, scratch(worker, pairs), scratch(worker, pairs), doubles(scratch(worker, 2 * pairs)))
+    return Turn(
+        pairs, angles.interleaved, scratch(worker, pairs), scratch(worker, pairs), doubles(scratch(worker, 2 * pairs))
+    )
 
 
 @routine
@@ -58,7 +60,9 @@ def aim(turn: Turn, angles: Angles, sequence: Sequence, rank: int) -> None:
     b = min(sequence.row, positions.shape[1] - 1)
     if given(angles.axes):
         for pair in range(turn.pairs):
-            turn.radians[pair] = frequencies[pair] * integer_at(row(positions, integer_at(row(angles.axes), pair), b), t)
+            turn.radians[pair] = frequencies[pair] * integer_at(
+                row(positions, integer_at(row(angles.axes), pair), b), t
+            )
     else:
         first = integer_at(row(angles.firsts), sequence.number) if given(angles.firsts) else 0
         position = integer_at(row(positions, 0, b), t) if given(positions) else first + rank

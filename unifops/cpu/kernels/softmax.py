@@ -4,7 +4,19 @@ import math
 from typing import NamedTuple
 
 from unifops.cpu.kernels.native import Floats, inline, routine
-from unifops.cpu.kernels.simd import exp, first_lane, fma, lane_max, lane_sum, lanes_below, load, maximum, splat, store, where
+from unifops.cpu.kernels.simd import (
+    exp,
+    first_lane,
+    fma,
+    lane_max,
+    lane_sum,
+    lanes_below,
+    load,
+    maximum,
+    splat,
+    store,
+    where,
+)
 from unifops.cpu.kernels.tensors import address_of, fill_zeros
 from unifops.cpu.target import LANES
 

@@ -4,8 +4,20 @@ from typing import Any
 
 from llvmlite import ir
 
-from unifops.cpu.kernels.native import F32, Floats, Scalar, Variable, Vec, call, constant, loop, primitive, read, shuffle
-from unifops.cpu.kernels.native import I32, Value, builder
+from unifops.cpu.kernels.native import (
+    F32,
+    Floats,
+    Value,
+    Variable,
+    Vec,
+    builder,
+    call,
+    constant,
+    loop,
+    primitive,
+    read,
+    shuffle,
+)
 from unifops.cpu.kernels.simd import fma, load, store
 from unifops.cpu.target import LANES, REGISTERS, has
 
