@@ -55,6 +55,7 @@ class _Scope(NamedTuple):
 
 _UNSCOPED = _Scope()
 _scope = ContextVar("unifops.scope", default=_UNSCOPED)
+current_scope = _scope.get
 _open_scopes: list[None] = []  # lets a traced call skip the ContextVar, which torch.compile cannot read
 
 

@@ -6,7 +6,7 @@ either kind works with all of the other.
 
 import ctypes
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeAlias
@@ -19,7 +19,7 @@ Array: TypeAlias = Any
 
 HostArray: TypeAlias = NDArray[Any]
 
-Buffer: TypeAlias = tuple[int, str, Sequence[int], Sequence[int], int]
+Buffer: TypeAlias = tuple[int, str, tuple[int, ...], tuple[int, ...], int]
 """Host memory: its address, dtype name, shape, strides, and the bytes that one unit of stride stands for."""
 
 Step: TypeAlias = Callable[..., tuple[Array, tuple[Array, ...]]]
@@ -48,8 +48,19 @@ class HostBridge(ABC):
         """The array's own memory, which must stay valid while the array lives."""
 
     @abstractmethod
-    def empty(self, like: Array, shape: tuple[int, ...], dtype: str) -> Array:
-        """A new contiguous array for a kernel to fill."""
+    def allocator(self, shape: tuple[int, ...], dtype: str) -> Callable[[], Array]:
+        """A function that makes a new contiguous array for a kernel to fill."""
+
+    def address(self, array: Array) -> int:
+        return self.buffer(array)[0]
+
+    def mode(self) -> Hashable:
+        """The framework's settings that bear on `Framework.describe`. None prevents replay."""
+        return None
+
+    def layout(self, array: Array) -> Hashable:
+        """All about an array that may bear on a call, but for its address and values. None prevents replay."""
+        return None
 
     def writable(self, array: Array) -> bool:
         """Whether a kernel may write into this array once it is donated."""
@@ -152,7 +163,8 @@ class Implementation:
     """One way to run one op, registered under the `unifops.implementations` entry point group.
 
     `run` and `declines` take the `Call` and the op's checked record from `unifops.arguments`.
-    `declines` gives a reason or None, and has no effects. Of those that accept, the highest priority runs.
+    `declines` gives a reason or None. It has no effects, and gives the same answer to calls that differ only in their
+    data. Of those that accept, the highest priority runs.
     """
 
     op: str
@@ -168,9 +180,13 @@ _read_pointer = ctypes.c_size_t.from_address
 _numpy_names: dict[np.dtype[Any], str] = {}
 
 
+def numpy_address(array: HostArray) -> int:
+    """Read from where NumPy's ABI keeps it. `array.ctypes.data` takes ten times as long."""
+    return _read_pointer(id(array) + _DATA_POINTER).value
+
+
 def numpy_buffer(array: HostArray) -> Buffer:
     """`HostBridge.buffer` for a NumPy array, and so for any framework that can give a NumPy view."""
     dtype = array.dtype
     name = _numpy_names.get(dtype) or _numpy_names.setdefault(dtype, dtype.name)
-    # Where NumPy's ABI keeps the address. `array.ctypes.data` takes ten times as long.
-    return _read_pointer(id(array) + _DATA_POINTER).value, name, array.shape, array.strides, 1
+    return numpy_address(array), name, array.shape, array.strides, 1

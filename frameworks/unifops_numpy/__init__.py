@@ -1,30 +1,39 @@
 """The NumPy plugin. ml_dtypes supplies bfloat16 and the float8 dtypes."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Hashable, Sequence
 from contextlib import AbstractContextManager
+from functools import partial
 from typing import Any
 
 import ml_dtypes
 import numpy as np
 
-from unifops.plugin import DTYPES, Array, Framework, HostArray, HostBridge, numpy_buffer
+from unifops.plugin import DTYPES, Array, Framework, HostArray, HostBridge, numpy_address, numpy_buffer
 
 _DTYPES = {name: np.dtype(getattr(ml_dtypes, name, name)) for name in DTYPES}
 _CACHE_LINE = 64
 _WORTH_ALIGNING = 1 << 14  # elements
 
 
+def _aligned(shape: tuple[int, ...], dtype: np.dtype[Any]) -> HostArray:
+    """NumPy aligns to 16 bytes, which would split every 64-byte access across two cache lines."""
+    memory = np.empty(math.prod(shape) * dtype.itemsize + _CACHE_LINE, np.uint8)
+    return np.ndarray(shape, dtype, memory, -numpy_address(memory) % _CACHE_LINE)
+
+
 class _Host(HostBridge):
     buffer = staticmethod(numpy_buffer)
+    address = staticmethod(numpy_address)
 
-    def empty(self, like: HostArray, shape: tuple[int, ...], dtype: str) -> HostArray:
-        size, element = math.prod(shape), _DTYPES[dtype]
-        if size < _WORTH_ALIGNING:
-            return np.empty(shape, element)
-        # NumPy aligns to 16 bytes, which would split every 64-byte access across two cache lines.
-        memory = np.empty(size * element.itemsize + _CACHE_LINE, np.uint8)
-        return np.ndarray(shape, element, memory, -numpy_buffer(memory)[0] % _CACHE_LINE)
+    def allocator(self, shape: tuple[int, ...], dtype: str) -> Callable[[], HostArray]:
+        return partial(np.empty if math.prod(shape) < _WORTH_ALIGNING else _aligned, shape, _DTYPES[dtype])
+
+    def mode(self) -> Hashable:
+        return ()
+
+    def layout(self, array: HostArray) -> Hashable:
+        return array.dtype, array.shape, array.strides, array.flags.writeable
 
     def writable(self, array: HostArray) -> bool:
         return array.flags.writeable

@@ -14,25 +14,14 @@ from torch.utils import _pytree, checkpoint
 
 from unifops import KVCache, RopeTable
 from unifops.plugin import Framework, HostArray, Step
-from unifops_torch.host import TORCH_DTYPES, TorchHost
+from unifops_torch.host import PLAIN, TORCH_DTYPES, TorchHost, transformed
 
-_PLAIN = (torch.Tensor, torch.nn.Parameter)
 # Dtypes that NumPy lacks cross over as integers of the same size.
 _CARRIERS = {"bfloat16": "int16", **{name: "uint8" for name in TORCH_DTYPES if name.startswith("float8")}}
 
 for record in (KVCache, RopeTable):
     _pytree._register_namedtuple(record, serialized_type_name=f"unifops.{record.__name__}")
     torch.serialization.add_safe_globals([record])
-
-
-def _transformed() -> bool:
-    """Whether torch is recording or rewriting ops, and so would miss whatever a kernel did."""
-    return bool(
-        torch.compiler.is_compiling()
-        or torch._C._are_functorch_transforms_active()
-        or torch._C._len_torch_dispatch_stack()
-        or torch._C._is_tracing()
-    )
 
 
 class Torch(Framework):
@@ -47,7 +36,7 @@ class Torch(Framework):
         return issubclass(cls, torch.Tensor)
 
     def describe(self, arrays: Sequence[torch.Tensor]) -> tuple[str, bool, bool]:
-        device, requires_grad, traced = "cpu", False, _transformed()
+        device, requires_grad, traced = "cpu", False, transformed()
         for array in arrays:
             if array.layout is not torch.strided:
                 raise TypeError(f"unifops: tensors must be dense, got {array.layout}")
@@ -55,7 +44,7 @@ class Torch(Framework):
                 device = array.device.type
             requires_grad = requires_grad or array.requires_grad
             # The memory of a subclass or of a lazily negated view need not hold its values.
-            traced = traced or type(array) not in _PLAIN or array.is_neg()
+            traced = traced or type(array) not in PLAIN or array.is_neg()
         return device, (requires_grad and torch.is_grad_enabled()) or forward_ad._current_level >= 0, traced
 
     def from_numpy(self, array: HostArray, device: Any = None) -> torch.Tensor:
@@ -92,6 +81,6 @@ class Torch(Framework):
         return torch.autocast(kind, enabled=False) if autocast else nullcontext()
 
     def recompute(self, step: Step) -> Step:
-        if _transformed():  # torch.func cannot see through checkpoints
+        if transformed():  # torch.func cannot see through checkpoints
             return step
         return functools.partial(checkpoint.checkpoint, step, use_reentrant=False, preserve_rng_state=False)

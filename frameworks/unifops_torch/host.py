@@ -1,13 +1,29 @@
 """Lends torch's CPU tensors, and its threads, to the kernels."""
 
 import ctypes
+from collections.abc import Callable, Hashable
+from functools import partial
+from operator import methodcaller
 
 import torch
+from torch.autograd import forward_ad
 
 from unifops.plugin import DTYPES, Buffer, HostBridge
 
 TORCH_DTYPES: dict[str, torch.dtype] = {name: getattr(torch, name) for name in DTYPES if hasattr(torch, name)}
+PLAIN = torch.Tensor, torch.nn.Parameter
+_CPU = torch.device("cpu")
 _ELEMENTS = {dtype: (name, dtype.itemsize) for name, dtype in TORCH_DTYPES.items()}
+
+
+def transformed() -> bool:
+    """Whether torch is recording or rewriting ops, and so would miss whatever a kernel did."""
+    return bool(
+        torch.compiler.is_compiling()
+        or torch._C._are_functorch_transforms_active()
+        or torch._C._len_torch_dispatch_stack()
+        or torch._C._is_tracing()
+    )
 
 
 def _openmp() -> int:
@@ -17,6 +33,8 @@ def _openmp() -> int:
 
 
 class TorchHost(HostBridge):
+    address = staticmethod(methodcaller("data_ptr"))
+
     def __init__(self) -> None:
         self._openmp = _openmp()
 
@@ -28,8 +46,16 @@ class TorchHost(HostBridge):
         name, size = _ELEMENTS[array.dtype]
         return address, name, array.shape, array.stride(), size
 
-    def empty(self, like: torch.Tensor, shape: tuple[int, ...], dtype: str) -> torch.Tensor:
-        return like.new_empty(shape, dtype=TORCH_DTYPES[dtype])
+    def allocator(self, shape: tuple[int, ...], dtype: str) -> Callable[[], torch.Tensor]:
+        return partial(torch.empty, *shape or [()], dtype=TORCH_DTYPES[dtype], device=_CPU)
+
+    def mode(self) -> Hashable:
+        return None if transformed() or forward_ad._current_level >= 0 else torch.is_grad_enabled()
+
+    def layout(self, array: torch.Tensor) -> Hashable:
+        if type(array) in PLAIN and array.is_cpu and array.layout is torch.strided and not array.is_neg():
+            return array.dtype, array.shape, array.stride(), array.requires_grad
+        return None
 
     def writable(self, array: torch.Tensor) -> bool:
         return not array.requires_grad

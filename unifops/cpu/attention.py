@@ -1,7 +1,7 @@
 from typing import Any
 
 from unifops.arguments import Attention, RopeAttention, Scoring
-from unifops.cpu.frames import tensor
+from unifops.cpu.frames import Table, View
 from unifops.cpu.launch import launch
 from unifops.cpu.memory import bridge, empty, reusable
 from unifops.cpu.rope import angles
@@ -19,7 +19,7 @@ def attention(call: Call, args: Attention) -> Array:
 def rope_attention(call: Call, args: RopeAttention) -> tuple[Array, Array, Array]:
     q, k, v, rotation, past, scoring, tokens, donate = args
     host, (_, _, key_heads, dim), value_dim = bridge(call), k.shape, v.shape[3]
-    keys, values = past.keys, past.values
+    keys, values, lengths = past.keys, past.values, Table(past.lengths)
     slots = tokens.sequences, key_heads, past.capacity
     in_place = donate and keys is not None and keys.shape[2] == past.capacity
     if not (in_place and reusable(host, keys, values, q, k, v) and reusable(host, values, q, k, v)):
@@ -28,8 +28,8 @@ def rope_attention(call: Call, args: RopeAttention) -> tuple[Array, Array, Array
 
     moved = tokens.batch * tokens.time + (0 if keys is past.keys else tokens.sequences * past.capacity)
     work = moved * key_heads * (dim + value_dim) // 4
-    launch("rope.append", host, work, k, v, past.keys, past.values, keys, values, past.lengths, tokens, *turns)
-    source = keys, values, Tokens(tokens.sequences, past.capacity, tokens.sequences), past.lengths
+    launch("rope.append", host, work, k, v, past.keys, past.values, keys, values, lengths, tokens, *turns)
+    source = keys, values, Tokens(tokens.sequences, past.capacity, tokens.sequences), lengths
     return _attend(call, tokens, turns, source, past.filled, value_dim, scoring, None), keys, values
 
 
@@ -53,7 +53,7 @@ def _attend(
     return out
 
 
-def _head_major(host: HostBridge, array: Array) -> bytes:
+def _head_major(host: HostBridge, array: Array) -> View:
     """`(batch, time, heads, dim)` seen as `(batch, heads, time, dim)`, which is how a cache is laid out."""
     address, dtype, (batch, time, heads, dim), (per_row, per_token, per_head, step), unit = host.buffer(array)
-    return tensor((address, dtype, (batch, heads, time, dim), (per_row, per_head, per_token, step), unit))
+    return View(array, (address, dtype, (batch, heads, time, dim), (per_row, per_head, per_token, step), unit))

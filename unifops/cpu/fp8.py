@@ -1,7 +1,7 @@
 import math
 
 from unifops.arguments import Dequantize, Linear, Quantize, Quantized
-from unifops.cpu.frames import KINDS, tensor
+from unifops.cpu.frames import KINDS, View
 from unifops.cpu.launch import launch
 from unifops.cpu.memory import bridge, empty
 from unifops.plugin import Array, Call
@@ -14,7 +14,7 @@ def quantize(call: Call, args: Quantize) -> tuple[Array, Array]:
     shape = tuple(x.shape)
     codes = empty(call, shape, blocks.format.code_dtype(call.framework))
     scales = empty(call, blocks.grid(shape), "float32") if given is None else given
-    x, *quantized = (_stacked(call, array) for array in (x, codes, scales))
+    x, *quantized = (_merged(call, array, 2) for array in (x, codes, scales))
     launch("fp8.quantize", bridge(call), math.prod(shape) // 4, x, *quantized, *_coding(args), given is None, pow2)
     return codes, scales
 
@@ -22,7 +22,7 @@ def quantize(call: Call, args: Quantize) -> tuple[Array, Array]:
 def dequantize(call: Call, args: Dequantize) -> Array:
     source = args.source
     out = empty(call, tuple(source.codes.shape), args.dtype)
-    stacks = (_stacked(call, array) for array in (out, source.codes, source.scales))
+    stacks = (_merged(call, array, 2) for array in (out, source.codes, source.scales))
     launch("fp8.dequantize", bridge(call), math.prod(out.shape) // 6, *stacks, *_coding(source))
     return out
 
@@ -32,11 +32,11 @@ def fake_quantize(call: Call, args: Quantize) -> Array:
 
 
 def linear(call: Call, args: Linear) -> Array:
-    (x, weight, bias), host, xp = args, bridge(call), call.framework.xp
+    (x, weight, bias), host = args, bridge(call)
     (outputs, inputs), tokens = weight.codes.shape, math.prod(x.shape[:-1])
     out = empty(call, (*x.shape[:-1], outputs), call.dtype)
-    x_rows, out_rows = (each if x.ndim == 2 else xp.reshape(each, (tokens, each.shape[-1])) for each in (x, out))
-    operands = x_rows, _stacked(call, weight.codes), _stacked(call, weight.scales), *_coding(weight), bias, out_rows
+    stacks = _merged(call, weight.codes, 2), _merged(call, weight.scales, 2)
+    operands = _merged(call, x, 1), *stacks, *_coding(weight), bias, _merged(call, out, 1)
     for first in range(0, tokens, _TOKENS_PER_LAUNCH):
         count = min(_TOKENS_PER_LAUNCH, tokens - first)
         launch("fp8_linear.linear", host, (count + 6) * outputs * inputs // 100, *operands, first, count)
@@ -48,10 +48,12 @@ def _coding(record: Quantize | Quantized) -> tuple[int, int, int]:
     return rows, columns, KINDS[format.dtype]
 
 
-def _stacked(call: Call, array: Array) -> Array:
-    """`array` as a stack of matrices, `(count, rows, columns)`. A contiguous array is never copied."""
-    shape = array.shape
-    if len(shape) > 2:
-        return call.framework.xp.reshape(array, (math.prod(shape[:-2]), *shape[-2:]))
-    address, dtype, _, strides, unit = bridge(call).buffer(array)
-    return tensor((address, dtype, (1, *shape), (0, *strides), unit))
+def _merged(call: Call, array: Array, kept: int) -> View:
+    """`array` with all but its last `kept` axes as one. It is copied only if those do not step evenly."""
+    address, dtype, shape, strides, unit = bridge(call).buffer(array)
+    count, step = 1, 0
+    for size, stride in zip(shape[-kept - 1 :: -1], strides[-kept - 1 :: -1], strict=True):
+        if size > 1 and count > 1 and stride != count * step:
+            return _merged(call, call.framework.xp.reshape(array, (math.prod(shape[:-kept]), *shape[-kept:])), kept)
+        count, step = count * size, stride if count == 1 else step
+    return View(array, (address, dtype, (count, *shape[-kept:]), (step, *strides[-kept:]), unit))

@@ -1,13 +1,12 @@
 """A kernel's arguments, as the run of 8-byte words that its signature in `unifops.cpu.kernels` reads back."""
 
 import struct
-from collections.abc import Iterable
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from unifops.padding import Tokens
-from unifops.plugin import DTYPES, Buffer, HostBridge, numpy_buffer
+from unifops.plugin import DTYPES, Array, Buffer, HostArray, HostBridge, numpy_address, numpy_buffer
 
 MAX_RANK = 4
 
@@ -25,27 +24,36 @@ _ABSENT = _TENSOR[0](0, 0, 0)
 _INTEGER, _NUMBER, _TOKENS = struct.Struct("q").pack, struct.Struct("d").pack, struct.Struct("6q").pack
 
 
-def tensor(buffer: Buffer) -> bytes:
+class View(NamedTuple):
+    """The memory of `base`, under another shape and strides."""
+
+    base: Array
+    buffer: Buffer
+
+
+class Table(NamedTuple):
+    """Values that follow from a call's options and indices, and never from its data."""
+
+    values: HostArray | None
+
+
+def _tensor(buffer: Buffer) -> bytes:
     address, dtype, shape, strides, unit = buffer
     return _TENSOR[len(shape)](address, KINDS[dtype], unit, *shape, *strides)
 
 
-def pack(host: HostBridge, arguments: Iterable[Any]) -> bytes:
-    """Pack arrays, None for an absent array, numbers, `Tokens` and ready bytes. The arrays must outlive the result."""
-    words = []
-    for value in arguments:
-        kind = type(value)
-        if value is None:
-            words.append(_ABSENT)
-        elif kind is int or kind is bool:
-            words.append(_INTEGER(value))
-        elif kind is float:
-            words.append(_NUMBER(value))
-        elif kind is bytes:
-            words.append(value)
-        elif kind is Tokens:
-            order, starts = (0, 0) if value.starts is None else (numpy_buffer(each)[0] for each in value[4:])
-            words.append(_TOKENS(*value[:4], order, starts))
-        else:
-            words.append(tensor(numpy_buffer(value) if kind is np.ndarray else host.buffer(value)))
-    return b"".join(words)
+def words(host: HostBridge, value: Any) -> bytes:
+    """One argument, which must outlive the result. None is an absent array, and an array's first word its address."""
+    kind = type(value)
+    if value is None:
+        return _ABSENT
+    if kind is int or kind is bool:
+        return _INTEGER(value)
+    if kind is float:
+        return _NUMBER(value)
+    if kind is Table:
+        return _ABSENT if value.values is None else _tensor(numpy_buffer(value.values))
+    if kind is Tokens:
+        order, starts = (0, 0) if value.starts is None else map(numpy_address, value[4:])
+        return _TOKENS(*value[:4], order, starts)
+    return _tensor(value.buffer if kind is View else host.buffer(value))

@@ -10,8 +10,9 @@ import struct
 import threading
 from typing import Any
 
-from unifops.cpu.frames import pack
+from unifops.cpu.frames import words
 from unifops.cpu.loader import load
+from unifops.cpu.tape import Launch, recording
 from unifops.forking import born_by_fork, in_every_child
 from unifops.plugin import HostBridge
 from unifops.threads import thread_count
@@ -61,7 +62,13 @@ in_every_child(_after_fork)
 
 def launch(kernel: str, host: HostBridge, nanoseconds: int, *arguments: Any) -> None:
     """Run `module.function` of `unifops.cpu.kernels`. `nanoseconds` is a rough guess at one thread's time."""
-    entry, run, frame = load(kernel).address, load("team.launch").run, pack(host, arguments)
+    if tape := recording.get():
+        tape.launches.append(Launch(kernel, nanoseconds, arguments))
+    run(kernel, host, nanoseconds, b"".join([words(host, value) for value in arguments]))
+
+
+def run(kernel: str, host: HostBridge, nanoseconds: int, frame: bytes) -> None:
+    entry, start = load(kernel).address, load("team.launch").run
     threads, openmp, helpers = nanoseconds // _NANOSECONDS_PER_THREAD, 0, _helpers
     if threads > 1:
         theirs, openmp = host.threads() or (None, 0)
@@ -70,12 +77,12 @@ def launch(kernel: str, host: HostBridge, nanoseconds: int, *arguments: Any) -> 
         threads = available if openmp else min(threads, available)  # OpenMP restarts threads when the count changes
 
     if threads <= 1 or openmp:
-        failed = run(_HEADER(entry, max(threads, 1), openmp, 0) + frame)
+        failed = start(_HEADER(entry, max(threads, 1), openmp, 0) + frame)
     elif helpers.in_use.locked():  # another Python thread has them
-        failed = run(_HEADER(entry, 1, 0, 0) + frame)
+        failed = start(_HEADER(entry, 1, 0, 0) + frame)
     else:
         with helpers.in_use:
             helpers.wake(threads - 1)
-            failed = run(_HEADER(entry, threads, 0, helpers.board) + frame)
+            failed = start(_HEADER(entry, threads, 0, helpers.board) + frame)
     if failed:
         raise MemoryError(f"unifops: no memory for the working space of {kernel}")

@@ -1,11 +1,13 @@
 """Where a kernel's results go: into new arrays, or into donated ones when that is safe."""
 
 import ctypes
+import functools
 import math
 import mmap
-import operator
+from collections.abc import Callable
 
 from unifops.cpu.frames import ITEM_SIZE_BITS, KINDS
+from unifops.cpu.tape import recording
 from unifops.plugin import Array, Buffer, Call, HostBridge
 
 _HUGE_PAGE = 1 << 21
@@ -19,15 +21,26 @@ def bridge(call: Call) -> HostBridge:
 
 
 def empty(call: Call, shape: tuple[int, ...], dtype: str) -> Array:
-    host = bridge(call)
-    array = host.empty(call.like, shape, dtype)
-    size = math.prod(shape) * (KINDS[dtype] & ITEM_SIZE_BITS)
-    if size >= 2 * _HUGE_PAGE and _madvise:
-        # Faulting fresh memory in by small pages takes longer than most kernels do.
-        address = host.buffer(array)[0]
-        skipped = -address % mmap.PAGESIZE
-        _madvise(ctypes.c_void_p(address + skipped), ctypes.c_size_t(size - skipped), mmap.MADV_HUGEPAGE)
+    array = allocator(bridge(call), shape, dtype)()
+    if tape := recording.get():
+        tape.allocations.append(array)
     return array
+
+
+@functools.lru_cache(256)
+def allocator(host: HostBridge, shape: tuple[int, ...], dtype: str) -> Callable[[], Array]:
+    allocate, size, advise = host.allocator(shape, dtype), math.prod(shape) * (KINDS[dtype] & ITEM_SIZE_BITS), _madvise
+    if size < 2 * _HUGE_PAGE or advise is None:
+        return allocate
+
+    def on_huge_pages() -> Array:
+        """Faulting fresh memory in by small pages takes longer than most kernels do."""
+        address = host.address(array := allocate())
+        skipped = -address % mmap.PAGESIZE
+        advise(ctypes.c_void_p(address + skipped), ctypes.c_size_t(size - skipped), mmap.MADV_HUGEPAGE)
+        return array
+
+    return on_huge_pages
 
 
 def reusable(host: HostBridge, donated: Array, *inputs: Array | None) -> bool:
@@ -35,32 +48,28 @@ def reusable(host: HostBridge, donated: Array, *inputs: Array | None) -> bool:
     if not host.writable(donated):
         return False
     buffer = host.buffer(donated)
-    if _overlaps_itself(buffer):
-        return False
-    start, end = _extent(buffer)
+    low, high = extent(buffer)
     for array in inputs:
         if array is not None:
-            first, last = _extent(host.buffer(array))
-            if first < end and start < last:
+            start, end = extent(host.buffer(array))
+            if start < high and low < end:
                 return False
-    return True
+    return not _reach(*buffer[1:])[2]
 
 
-def _overlaps_itself(buffer: Buffer) -> bool:
-    _, dtype, shape, strides, unit = buffer
-    reach = KINDS[dtype] & ITEM_SIZE_BITS
-    for stride, size in sorted(zip(map(abs, strides), shape, strict=True)):
+def extent(buffer: Buffer) -> tuple[int, int]:
+    """The first address of a buffer, and the one past its last."""
+    low, high, _ = _reach(*buffer[1:])
+    return buffer[0] + low, buffer[0] + high
+
+
+@functools.lru_cache(256)
+def _reach(dtype: str, shape: tuple[int, ...], strides: tuple[int, ...], unit: int) -> tuple[int, int, bool]:
+    """How far a layout reaches below and above its address, and whether its elements may share memory."""
+    low, high, overlaps = 0, KINDS[dtype] & ITEM_SIZE_BITS, False
+    for stride, size in sorted(zip(strides, shape, strict=True), key=lambda axis: abs(axis[0])):
         if size > 1:
-            if stride * unit < reach:
-                return True
-            reach += stride * unit * (size - 1)
-    return False
-
-
-def _extent(buffer: Buffer) -> tuple[int, int]:
-    address, dtype, shape, strides, unit = buffer
-    end = address + (KINDS[dtype] & ITEM_SIZE_BITS)
-    if min(strides) >= 0:
-        return address, end + unit * (sum(map(operator.mul, shape, strides)) - sum(strides))
-    spans = [unit * stride * (size - 1) for size, stride in zip(shape, strides, strict=True)]
-    return address + sum(min(span, 0) for span in spans), end + sum(max(span, 0) for span in spans)
+            overlaps = overlaps or abs(stride * unit) < high - low
+            span = stride * unit * (size - 1)
+            low, high = low + min(span, 0), high + max(span, 0)
+    return low, high, overlaps

@@ -3,6 +3,7 @@ from typing import Any
 import numpy as np
 
 from unifops.arguments import ApplyRope, Rotation
+from unifops.cpu.frames import Table
 from unifops.cpu.launch import launch
 from unifops.cpu.memory import bridge, empty
 from unifops.padding import Tokens
@@ -33,7 +34,8 @@ def angles(rotation: Rotation | None, tokens: Tokens, firsts: HostArray | None) 
     else:
         frequencies = spectrum.at_lengths(np, np.asarray, _lengths(tokens, positions, firsts)[:, None])
     axes = spectrum.axes if positions is not None and len(positions) > 1 else None
-    return rope.dim // 2, rope.interleaved, spectrum.magnitude, None, None, frequencies, axes, positions, firsts
+    tables = map(Table, (frequencies, axes, positions, firsts))
+    return rope.dim // 2, rope.interleaved, spectrum.magnitude, None, None, *tables
 
 
 def _lengths(tokens: Tokens, positions: HostArray | None, firsts: HostArray | None) -> HostArray:

@@ -2,6 +2,7 @@ import numpy as np
 
 from unifops.arguments import Attention, Past, RopeAttention, Scoring
 from unifops.checks import Checker, Indices, on_host
+from unifops.cpu.replay import replayable
 from unifops.dispatch import dispatch
 from unifops.kv_cache import KVCache, beside, read_cache
 from unifops.ops.rope import read_rotation
@@ -12,6 +13,7 @@ from unifops.rotary import Rope, RopeTable
 _WIDEST_WINDOW = 2**31 - 1  # a wider one hides no more keys, and would overflow an index
 
 
+@replayable
 def attention(
     q: Array,
     k: Array,
@@ -55,6 +57,7 @@ def attention(
     return dispatch(check.call(), Attention(q, k, v, attn_mask, scoring, queries, keys))
 
 
+@replayable
 def rope_attention(
     q: Array,
     k: Array,

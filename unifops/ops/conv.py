@@ -1,5 +1,6 @@
 from unifops.arguments import Conv
 from unifops.checks import Checker, Indices
+from unifops.cpu.replay import replayable
 from unifops.dispatch import dispatch
 from unifops.padding import read_padding
 from unifops.plugin import Array
@@ -7,6 +8,7 @@ from unifops.plugin import Array
 MAX_HISTORY = 1 << 20
 
 
+@replayable
 def causal_conv1d(
     x: Array,
     weight: Array,

@@ -1,5 +1,6 @@
 from unifops.arguments import Delta
 from unifops.checks import Checker, Indices
+from unifops.cpu.replay import replayable
 from unifops.dispatch import dispatch
 from unifops.padding import read_padding
 from unifops.plugin import Array
@@ -8,6 +9,7 @@ _KEYS = ("batch", "time", "key_heads", "key_dim")
 _PER_HEAD = ("batch", "time", "value_heads")
 
 
+@replayable
 def gated_delta(
     q: Array,
     k: Array,

@@ -5,6 +5,7 @@ import numpy as np
 
 from unifops.arguments import Blocks, Dequantize, Linear, Quantize, Quantized
 from unifops.checks import Checker, either
+from unifops.cpu.replay import replayable
 from unifops.dispatch import dispatch
 from unifops.float8 import FORMATS, Format
 from unifops.plugin import FLOATS, Array
@@ -17,6 +18,7 @@ _CODE_DTYPES = (*_FORMAT_OF, "uint8")
 _SCALE_DTYPES = (*FLOATS, "float8_e8m0fnu", "uint8", "int32")
 
 
+@replayable
 def fp8_quantize(
     x: Array, *, block: Block, format: str = "e4m3", pow2: bool = False, scales: Array | None = None
 ) -> tuple[Array, Array]:
@@ -43,6 +45,7 @@ def fp8_quantize(
     return result
 
 
+@replayable
 def fp8_dequantize(
     codes: Array, scales: Array, *, block: Block, format: str | None = None, dtype: Any = "float32"
 ) -> Array:
@@ -64,6 +67,7 @@ def fp8_dequantize(
     raise check.wrong_value("dtype", f"{either(available)} on {check.framework.name}", repr(dtype))
 
 
+@replayable
 def fp8_linear(
     x: Array, codes: Array, scales: Array, bias: Array | None = None, *, block: Block, format: str | None = None
 ) -> Array:
@@ -91,6 +95,7 @@ def fp8_linear(
     return dispatch(check.call(), Linear(x, weight, bias))
 
 
+@replayable
 def fp8_fake_quantize(x: Array, *, block: Block, format: str = "e4m3", pow2: bool = False) -> Array:
     """Quantize as `fp8_quantize` does and dequantize to the dtype of `x`. The gradient passes straight through."""
     check = Checker("fp8_fake_quantize")

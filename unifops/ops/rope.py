@@ -1,10 +1,12 @@
 from unifops.arguments import ApplyRope, Rotation
 from unifops.checks import Checker, Indices
+from unifops.cpu.replay import replayable
 from unifops.dispatch import dispatch
 from unifops.plugin import Array
 from unifops.rotary import Rope, RopeTable
 
 
+@replayable
 def apply_rope(x: Array, rope: Rope | RopeTable, positions: Indices | None = None) -> Array:
     """Rotate the leading channels of every head by its token's position.
 

@@ -1,0 +1,123 @@
+"""Lets a call that repeats skip its checks and its dispatch.
+
+A model makes the same few calls for every layer and token, and when decoding, checking one takes longer than its
+kernel does. So each call gets a key: its options, the layout of every array, and the values of its indices. The second
+call with a key is recorded, and later ones run that plan on their own arrays.
+"""
+
+import functools
+from collections.abc import Callable, Hashable, Iterable
+from typing import Any, ParamSpec, TypeVar
+
+import numpy as np
+
+from unifops.cpu.plans import Plan, UnrepeatableError
+from unifops.cpu.tape import Tape, recording
+from unifops.dispatch import current_scope, explain
+from unifops.kv_cache import KVCache
+from unifops.plugin import INTEGERS, Array, Framework, HostBridge
+from unifops.registry import framework_of
+from unifops.rotary import Rope, RopeTable
+
+Parameters = ParamSpec("Parameters")
+Result = TypeVar("Result")
+
+_MOST_KEYS = 512  # per op
+_LONGEST_KEY = 512
+_MOST_INDICES = 1024
+_SEEN_ONCE, _UNREPEATABLE = "seen once", "unrepeatable"
+_CONTAINERS = {tuple, list, KVCache, RopeTable}
+
+
+class _Keyer:
+    """Makes the keys of calls whose first argument is of one class."""
+
+    def __init__(self, cls: type, framework: Framework, host: HostBridge) -> None:
+        self.framework, self.host, self._class, self._layout = framework, host, cls, host.layout
+        self._constants = {type(None), bool, int, float, str, type, Rope, *map(type, framework.dtypes.values())}
+        # FP8 codes may be uint8.
+        self.index_dtypes = {framework.dtypes.get(name) for name in ("bool", *INTEGERS) if name != "uint8"}
+
+    def read(self, values: Iterable[Any], key: list[Any], arrays: list[Array]) -> bool:
+        """Add `values` to `key`, and their arrays to `arrays`. False if one of them cannot be part of a key."""
+        for value in values:
+            cls = type(value)
+            if cls in self._constants:
+                key += cls, value
+            elif cls in _CONTAINERS:
+                key += cls, len(value)
+                if len(key) + len(value) > _LONGEST_KEY or not self.read(value, key, arrays):
+                    return False
+            elif cls is self._class or self.framework.owns(cls):
+                if (layout := self._layout(value)) is None:
+                    return False
+                key.append(layout)
+                arrays.append(value)
+                if value.dtype in self.index_dtypes and not _read_indices(self.framework.to_numpy(value), key):
+                    return False
+            elif not (cls is np.ndarray and value.dtype.kind in "biu" and _read_indices(value, key)):
+                return False
+        return True
+
+
+def _read_indices(values: Any, key: list[Any]) -> bool:
+    if values.size > _MOST_INDICES:
+        return False
+    key += values.dtype, values.shape, values.tobytes()
+    return True
+
+
+_keyers: dict[type, _Keyer | None] = {}
+
+
+def _keyer_of(first: object) -> _Keyer | None:
+    framework = framework_of(first)
+    keyer = _Keyer(type(first), framework, framework.host) if framework and framework.host else None
+    return _keyers.setdefault(type(first), keyer) if framework else None
+
+
+def replayable(op: Callable[Parameters, Result]) -> Callable[Parameters, Result]:
+    plans: dict[Hashable, Any] = {}
+
+    @functools.wraps(op)
+    def call(*args: Parameters.args, **kwargs: Parameters.kwargs) -> Result:
+        keyer = (_keyers.get(type(args[0])) or _keyer_of(args[0])) if args else None
+        if keyer is None or (mode := keyer.host.mode()) is None:
+            return op(*args, **kwargs)
+        forced, reports = current_scope()
+        parts: list[Any] = [keyer, mode, forced, tuple(kwargs)]
+        arrays: list[Array] = []
+        if reports or not keyer.read((*args, *kwargs.values()), parts, arrays):
+            return op(*args, **kwargs)
+
+        plan = plans.get(key := tuple(parts))
+        if type(plan) is Plan:
+            result: Result | None = plan(arrays)
+            if result is not None:
+                return result
+        elif plan is _SEEN_ONCE:
+            result, plans[key] = _record(keyer, arrays, functools.partial(op, *args, **kwargs))
+            return result
+        if plan is not _UNREPEATABLE:
+            if len(plans) >= _MOST_KEYS:
+                plans.clear()
+            plans[key] = _SEEN_ONCE
+        return op(*args, **kwargs)
+
+    return call
+
+
+def _record(keyer: _Keyer, arrays: list[Array], run: Callable[[], Result]) -> tuple[Result, Plan | str]:
+    token = recording.set(tape := Tape([], []))
+    try:
+        with explain() as report:
+            result = run()
+    finally:
+        recording.reset(token)
+    if [decision.ran for decision in report.calls] != ["cpu"]:
+        return result, _UNREPEATABLE
+    keyed = [array for array in arrays if array.dtype in keyer.index_dtypes]
+    try:
+        return result, Plan(keyer.framework, keyer.host, arrays, keyed, tape, result)
+    except UnrepeatableError:
+        return result, _UNREPEATABLE
