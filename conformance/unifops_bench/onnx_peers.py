@@ -9,24 +9,17 @@ import onnxruntime
 from onnx import helper
 
 from unifops.plugin import HostArray
-from unifops_bench.workloads import Inputs, Run, rope_table
+from unifops_bench.workloads import Inputs, Run, aligned_copy, rope_table
 
 _DOMAIN = "com.microsoft"
-
-
-def _aligned(array: HostArray) -> HostArray:
-    memory = np.empty(array.nbytes + 64, np.uint8)
-    copy: HostArray = np.ndarray(array.shape, array.dtype, memory, -memory.ctypes.data % 64)
-    copy[...] = array
-    return copy
 
 
 def _node(
     op: str, threads: int, inputs: list[HostArray | None], out: HostArray, states: list[int], **options: Any
 ) -> Run:
     """A session of one node. Its first output is shaped like `out`; the others overwrite the inputs at `states`."""
-    arrays = {f"in{index}": _aligned(each) for index, each in enumerate(inputs) if each is not None}
-    results = {"out": _aligned(out)} | {f"next{index}": arrays[f"in{index}"] for index in states}
+    arrays = {f"in{index}": aligned_copy(each) for index, each in enumerate(inputs) if each is not None}
+    results = {"out": aligned_copy(out)} | {f"next{index}": arrays[f"in{index}"] for index in states}
     names = [f"in{index}" if each is not None else "" for index, each in enumerate(inputs)]
 
     def described(named: dict[str, HostArray]) -> list[Any]:

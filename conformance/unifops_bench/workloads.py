@@ -89,7 +89,15 @@ def rope_table(length: int) -> tuple[HostArray, HostArray]:
     return np.cos(angles).astype(np.float32), np.sin(angles).astype(np.float32)
 
 
+def aligned_copy(array: HostArray) -> HostArray:
+    """Every contender's inputs start on a cache line, as they would coming from an earlier op."""
+    memory = np.empty(array.nbytes + 64, np.uint8)
+    copy: HostArray = np.ndarray(array.shape, array.dtype, memory, -memory.ctypes.data % 64)
+    copy[...] = array
+    return copy
+
+
 def on_framework(name: str, inputs: Inputs) -> dict[str, Any]:
-    """A contender's own copy of the inputs, in memory that its framework allocated."""
+    """A contender's own copy of the inputs."""
     framework = unifops.frameworks()[name]
-    return {key: framework.xp.asarray(framework.from_numpy(value), copy=True) for key, value in inputs.items()}
+    return {key: framework.from_numpy(aligned_copy(value)) for key, value in inputs.items()}

@@ -3,7 +3,7 @@
 import ctypes
 from collections.abc import Callable, Hashable
 from functools import partial
-from operator import methodcaller
+from typing import Any
 
 import torch
 from torch.autograd import forward_ad
@@ -33,7 +33,7 @@ def _openmp() -> int:
 
 
 class TorchHost(HostBridge):
-    address = staticmethod(methodcaller("data_ptr"))
+    address: Any = staticmethod(torch.Tensor.data_ptr)
 
     def __init__(self) -> None:
         self._openmp = _openmp()

@@ -11,10 +11,12 @@ from unifops.cpu.kernels.native import (
     Floats,
     Scalar,
     Value,
+    Variable,
     Vec,
     builder,
     call,
     constant,
+    loop,
     matched,
     primitive,
     read,
@@ -111,6 +113,15 @@ def lane_sum(x: Vec) -> Scalar:
 @primitive
 def lane_max(x: Vec) -> Scalar:
     return _fold(x, maximum)
+
+
+@primitive
+def dot(a: Floats, b: Floats, count: Scalar) -> Scalar:
+    """For rows that are zero to the end of their last vector."""
+    total = Variable(splat(0.0))
+    for at in loop(0, count, LANES):
+        total.set(fma(load(a + at), load(b + at), total.get()))
+    return lane_sum(total.get())
 
 
 def _polynomial(x: Vec, coefficients: Sequence[float]) -> Vec:

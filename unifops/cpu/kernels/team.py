@@ -32,12 +32,13 @@ from unifops.cpu.kernels.tensors import CACHE_LINE, address_of, fill_zeros, floa
 from unifops.cpu.target import STRIP
 
 _LINE = CACHE_LINE // 8  # words; also the most phases that a kernel may have
+_STACK_SIZE = 1 << 15  # bytes of scratch on the stack, which spare a small call the allocator
 _PATIENCE = 400  # rounds of `relax` before a helper sleeps, about 0.2 ms
 
 # A job's words. A line of finished tasks per phase follows, then a line of claimed tasks for each thread's share.
 _ENTRY, _FRAME, _THREADS, _ARRIVED, _LEFT, _FAILED, _SHARED = range(7)
 # A worker's own words.
-_SEAT, _PHASE, _VISITED, _CLAIMED, _MEMORY = range(5)
+_SEAT, _PHASE, _VISITED, _CLAIMED, _MEMORY, _STACK, _STACK_END = range(7)
 # The helpers' board.
 _JOB, _SEATS = range(2)
 
@@ -55,6 +56,8 @@ def kernel(body: Callable[..., None]) -> Callable[[int], int]:
     def entry(address: int) -> int:
         worker = Worker(integers(address), stack_words(_LINE))
         fill_zeros(address_of(worker.own), CACHE_LINE)
+        worker.own[_STACK] = ceil_to(address_of(stack_words((_STACK_SIZE + CACHE_LINE) // 8)), CACHE_LINE)
+        worker.own[_STACK_END] = worker.own[_STACK] + _STACK_SIZE
         worker.own[_SEAT] = fetch_add(worker.job + _ARRIVED, 1)
         compiled(worker, *read_arguments(worker.job[_FRAME]))
         _release_all(worker)
@@ -108,8 +111,13 @@ def tasks(worker: Worker, count: int) -> Iterator[int]:
 
 
 @inline
+def _scratch_size(count: int) -> int:
+    return ceil_to(4 * (count + 2 * STRIP), CACHE_LINE)
+
+
+@inline
 def _allocate(worker: Worker, count: int) -> int:
-    address: int = allocate(4 * (count + 2 * STRIP) + 2 * CACHE_LINE)
+    address: int = allocate(_scratch_size(count) + 2 * CACHE_LINE)
     if not address:
         worker.job[_FAILED] = 1
         _release_all(worker)
@@ -120,6 +128,11 @@ def _allocate(worker: Worker, count: int) -> int:
 @routine
 def scratch(worker: Worker, count: int) -> Floats:
     """This thread's own `count` zeros, aligned and with room to overrun by two strips. Ask before the first task."""
+    address, size = worker.own[_STACK], _scratch_size(count)
+    if address + size <= worker.own[_STACK_END]:
+        worker.own[_STACK] += size
+        fill_zeros(address, size)
+        return floats(address)
     address = _allocate(worker, count)
     integers(address)[0], worker.own[_MEMORY] = worker.own[_MEMORY], address
     return floats(ceil_to(address + 8, CACHE_LINE))
