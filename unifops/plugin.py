@@ -58,8 +58,8 @@ class HostBridge(ABC):
         """The framework's settings that bear on `Framework.describe`. None prevents replay."""
         return None
 
-    def layout(self, array: Array) -> Hashable:
-        """All about an array that may bear on a call, but for its address and values. None prevents replay."""
+    def layout(self, array: Array) -> tuple[Hashable, ...] | None:
+        """An array's dtype, then all else but its address and values that may bear on a call. None prevents replay."""
         return None
 
     def writable(self, array: Array) -> bool:

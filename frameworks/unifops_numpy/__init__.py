@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Hashable, Sequence
 from contextlib import AbstractContextManager
 from functools import partial
+from operator import attrgetter
 from typing import Any
 
 import ml_dtypes
@@ -24,6 +25,7 @@ def _aligned(shape: tuple[int, ...], dtype: np.dtype[Any]) -> HostArray:
 
 class _Host(HostBridge):
     buffer = staticmethod(numpy_buffer)
+    layout: Any = attrgetter("dtype", "shape", "strides", "flags.writeable")
     address = staticmethod(numpy_address)
 
     def allocator(self, shape: tuple[int, ...], dtype: str) -> Callable[[], HostArray]:
@@ -31,9 +33,6 @@ class _Host(HostBridge):
 
     def mode(self) -> Hashable:
         return ()
-
-    def layout(self, array: HostArray) -> Hashable:
-        return array.dtype, array.shape, array.strides, array.flags.writeable
 
     def writable(self, array: HostArray) -> bool:
         return array.flags.writeable

@@ -12,7 +12,7 @@ from unifops.plugin import DTYPES, Buffer, HostBridge
 
 TORCH_DTYPES: dict[str, torch.dtype] = {name: getattr(torch, name) for name in DTYPES if hasattr(torch, name)}
 PLAIN = torch.Tensor, torch.nn.Parameter
-_CPU = torch.device("cpu")
+_CPU, _STRIDED = torch.device("cpu"), torch.strided
 _ELEMENTS = {dtype: (name, dtype.itemsize) for name, dtype in TORCH_DTYPES.items()}
 
 
@@ -52,8 +52,8 @@ class TorchHost(HostBridge):
     def mode(self) -> Hashable:
         return None if transformed() or forward_ad._current_level >= 0 else torch.is_grad_enabled()
 
-    def layout(self, array: torch.Tensor) -> Hashable:
-        if type(array) in PLAIN and array.is_cpu and array.layout is torch.strided and not array.is_neg():
+    def layout(self, array: torch.Tensor) -> tuple[Hashable, ...] | None:
+        if type(array) in PLAIN and array.is_cpu and array.layout is _STRIDED and not array.is_neg():
             return array.dtype, array.shape, array.stride(), array.requires_grad
         return None
 

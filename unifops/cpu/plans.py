@@ -99,6 +99,8 @@ class Plan:
             return lambda arrays: None
         if isinstance(result, tuple):
             make, parts = getattr(result, "_make", tuple), [self._builder(part) for part in result]
+            if make is tuple and all(id(part) in self._slots for part in result):
+                return itemgetter(*map(self._slot, result))
             return lambda arrays: make([part(arrays) for part in parts])
         framework = self._framework
         if id(result) not in self._slots and framework.dtype_names[result.dtype] == "int64":  # a cache's lengths

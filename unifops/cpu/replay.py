@@ -30,31 +30,35 @@ _CONTAINERS = {tuple, list, KVCache, RopeTable}
 
 
 class _Keyer:
-    """Makes the keys of calls whose first argument is of one class."""
+    """Makes the keys of calls on one framework."""
 
     def __init__(self, cls: type, framework: Framework, host: HostBridge) -> None:
-        self.framework, self.host, self._class, self._layout = framework, host, cls, host.layout
+        self.framework, self.host, self._classes = framework, host, {cls}
         self._constants = {type(None), bool, int, float, str, type, Rope, *map(type, framework.dtypes.values())}
         # FP8 codes may be uint8.
         self.index_dtypes = {framework.dtypes.get(name) for name in ("bool", *INTEGERS) if name != "uint8"}
 
     def read(self, values: Iterable[Any], key: list[Any], arrays: list[Array]) -> bool:
         """Add `values` to `key`, and their arrays to `arrays`. False if one of them cannot be part of a key."""
+        classes, layout_of, index_dtypes = self._classes, self.host.layout, self.index_dtypes
         for value in values:
             cls = type(value)
-            if cls in self._constants:
+            if cls in classes:
+                if (layout := layout_of(value)) is None:
+                    return False
+                key.append(layout)
+                arrays.append(value)
+                if layout[0] in index_dtypes and not _read_indices(self.framework.to_numpy(value), key):
+                    return False
+            elif cls in self._constants:
                 key += cls, value
             elif cls in _CONTAINERS:
                 key += cls, len(value)
                 if len(key) + len(value) > _LONGEST_KEY or not self.read(value, key, arrays):
                     return False
-            elif cls is self._class or self.framework.owns(cls):
-                if (layout := self._layout(value)) is None:
-                    return False
-                key.append(layout)
-                arrays.append(value)
-                if value.dtype in self.index_dtypes and not _read_indices(self.framework.to_numpy(value), key):
-                    return False
+            elif self.framework.owns(cls):
+                classes.add(cls)  # for the next call
+                return False
             elif not (cls is np.ndarray and value.dtype.kind in "biu" and _read_indices(value, key)):
                 return False
         return True
@@ -85,7 +89,7 @@ def replayable(op: Callable[Parameters, Result]) -> Callable[Parameters, Result]
         if keyer is None or (mode := keyer.host.mode()) is None:
             return op(*args, **kwargs)
         forced, reports = current_scope()
-        parts: list[Any] = [keyer, mode, forced, tuple(kwargs)]
+        parts: list[Any] = [keyer, mode, forced, *kwargs]
         arrays: list[Array] = []
         if reports or not keyer.read((*args, *kwargs.values()), parts, arrays):
             return op(*args, **kwargs)

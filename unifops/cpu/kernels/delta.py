@@ -103,34 +103,35 @@ def _run(
 ) -> None:
     """Take the state from `old` to `new`, keeping it in `work` in between."""
     sequence, key_dim, owed = task.sequence, block.key_dim, 1.0
+    lone = sequence.count == 1 and new.shape[3] % WIDE_STRIP == 0
+    width = task.columns if lone else STRIP
     if not given(old):
         fill_zeros(address_of(work), 4 * key_dim * block.value_pitch)
     elif not _is_tiled(old):
-        _transfer(work, old, task, False)
+        _transfer(work, width, old, task, False)
 
     for first in range(0, sequence.count, _BLOCK):
         count = min(_BLOCK, sequence.count - first)
         owed = _stage(block, inputs, options, task, first, count, owed)
         opens, closes = first == 0 and _is_tiled(old), first + count == sequence.count and _is_tiled(new)
-        if opens and closes and count == 1 and new.shape[3] % WIDE_STRIP == 0:
-            step(block, task.columns, _strip_of(old, task, 0), _strip_of(new, task, 0))
-        else:
-            for at in range(0, task.columns, STRIP):
-                home = Strip(work + at * key_dim, STRIP)
-                source = _strip_of(old, task, at) if opens else home
-                recalled = first_read(block, source)
-                for index in range(count):
-                    if at == 0 and first + index + _BLOCK < sequence.count:
-                        _prefetch_token(inputs, out, task, time_of(sequence, first + index + _BLOCK))
-                    target = _strip_of(new, task, at) if closes and index == count - 1 else home
-                    recalled = advance(block, index, min(index + 1, count - 1), at, recalled, source, target)
-                    source = home
+        for at in range(0, task.columns, width):
+            home = Strip(work + at * key_dim, width)
+            source, last = _strip_of(old, task, at) if opens else home, _strip_of(new, task, at) if closes else home
+            if lone:
+                step(block, width, source, last)
+                continue
+            recalled = first_read(block, source)
+            for index in range(count):
+                if at == 0 and first + index + _BLOCK < sequence.count:
+                    _prefetch_token(inputs, out, task, time_of(sequence, first + index + _BLOCK))
+                following, target = (index, last) if index == count - 1 else (index + 1, home)
+                recalled, source = advance(block, index, following, at, recalled, source, target), home
         for index in range(count):
             place = _token_row(out, task, time_of(sequence, first + index))
             narrow(place, block.values + index * block.value_pitch, task.columns)
 
     if not _is_tiled(new):
-        _transfer(work, new, task, True)
+        _transfer(work, width, new, task, True)
 
 
 @inline
@@ -155,15 +156,16 @@ def _strip_of(state: Tensor, task: Task, at: int) -> Strip:
 
 
 @routine
-def _transfer(work: Floats, state: Tensor, task: Task, outward: bool) -> None:
+def _transfer(work: Floats, width: int, state: Tensor, task: Task, outward: bool) -> None:
+    """`work` holds one strip of `width` columns after another."""
     key_dim = state.shape[2]
-    for at in range(0, task.columns, STRIP):
+    for at in range(0, task.columns, width):
         for channel in range(key_dim):
-            place, elements = work + (at * key_dim + channel * STRIP), skip(_state_row(state, task, channel), at)
+            place, elements = work + (at * key_dim + channel * width), skip(_state_row(state, task, channel), at)
             if outward:
-                narrow(elements, place, min(STRIP, task.columns - at))
+                narrow(elements, place, min(width, task.columns - at))
             else:
-                widen(place, elements, min(STRIP, task.columns - at))
+                widen(place, elements, min(width, task.columns - at))
 
 
 @inline
