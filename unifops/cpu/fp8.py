@@ -6,7 +6,8 @@ from unifops.cpu.launch import launch
 from unifops.cpu.memory import bridge, empty
 from unifops.plugin import Array, Call
 
-_TOKENS_PER_LAUNCH = 1020  # bounds the copy of x that the threads share
+_MOST_SHARED = 1 << 23  # elements of x per launch, which bounds the copy that the threads share
+_FEWEST_TOKENS, _MOST_TOKENS = 96, 1536  # per launch: enough to repay decoding, and sums that stay in cache
 
 
 def quantize(call: Call, args: Quantize) -> tuple[Array, Array]:
@@ -37,8 +38,9 @@ def linear(call: Call, args: Linear) -> Array:
     out = empty(call, (*x.shape[:-1], outputs), call.dtype)
     stacks = _merged(call, weight.codes, 2), _merged(call, weight.scales, 2)
     operands = _merged(call, x, 1), *stacks, *_coding(weight), bias, _merged(call, out, 1)
-    for first in range(0, tokens, _TOKENS_PER_LAUNCH):
-        count = min(_TOKENS_PER_LAUNCH, tokens - first)
+    launches = -(-tokens // min(max(_MOST_SHARED // max(inputs, 1), _FEWEST_TOKENS), _MOST_TOKENS))
+    for index in range(launches):
+        first, count = tokens * index // launches, tokens * (index + 1) // launches - tokens * index // launches
         launch("fp8_linear.linear", host, (count + 6) * outputs * inputs // 100, *operands, first, count)
     return out
 

@@ -8,7 +8,7 @@ from llvmlite import ir
 
 from unifops.cpu.frames import KINDS
 from unifops.cpu.kernels.native import F16, F32, F64, I8, I16, I32, Scalar, Vec, constant, read
-from unifops.cpu.kernels.simd import maximum, minimum, where
+from unifops.cpu.kernels.simd import magnitude, maximum, minimum, where
 from unifops.cpu.target import IS_X86, has
 from unifops.float8 import E4M3, E5M2, NAN_CODE, Format
 
@@ -44,32 +44,32 @@ def _from_half(bits: Vec) -> Vec:
     return (where(size >= 0x7C00, normal | _INFINITY, finite) | bits.to(I32) & ~_SIZE).view(F32)
 
 
-def _to_small_float(x: Vec, element: ir.Type, mantissa_bits: int, bias: int, overflow: int, nan: int) -> Vec:
-    bits, dropped = x.view(I32), 23 - mantissa_bits
-    size, smallest_normal = bits & _SIZE, (128 - bias) << 23
-    # Adding this power of two makes the processor round at the last bit that is kept, subnormals included.
-    rounder = maximum(size & _INFINITY, smallest_normal) + (dropped << 23)
-    steps = (size.view(F32) + rounder.view(F32)).view(I32) - rounder
-    code = steps + ((rounder - (smallest_normal + (dropped << 23))) >> dropped)
-    code = where(size >= (129 + bias) << 23, constant(overflow, I32, x.lanes), minimum(code, overflow))
-    return where(x != x, nan, code | (bits >> 31) << (element.width - 1)).to(element)
+def _to_small_float(x: Vec, element: ir.Type, mantissa_bits: int, bias: int, limit: Vec, nan: int) -> Vec:
+    """Magnitudes above `limit` get its code."""
+    size, dropped, smallest_normal = minimum(magnitude(x), limit), 23 - mantissa_bits, (128 - bias) << 23
+    binade = maximum(size.view(I32) & _INFINITY, smallest_normal)
+    # Adding this makes the processor round at the last bit that is kept, and leaves the code in the low bits.
+    rounder = binade + (binade >> dropped) + ((dropped << 23) - (smallest_normal >> dropped))
+    sign = 1 << element.width - 1
+    code = (size + rounder.view(F32)).view(I32) | x.view(I32) >> 32 - element.width & sign
+    return where(x != x, nan, code).to(element)
 
 
 def _to_half(x: Vec) -> Vec:
-    return x.to(F16).view(I16) if _NATIVE_HALF else _to_small_float(x, I16, 10, 15, 0x7C00, 0x7E00)
+    return x.to(F16).view(I16) if _NATIVE_HALF else _to_small_float(x, I16, 10, 15, 2.0**16, 0x7E00)
+
+
+def to_fp8(x: Vec, saturate: Vec, format: Format) -> Vec:
+    """Lanes that do not `saturate` overflow to infinity, or to NaN in a format without one."""
+    past_largest = format.largest + math.ulp(format.largest) * 2 ** (52 - format.mantissa_bits)
+    limit = where(saturate, constant(format.largest, F32, x.lanes), past_largest)
+    return _to_small_float(x, I8, format.mantissa_bits, format.bias, limit, NAN_CODE)
 
 
 def _from_e4m3(codes: Vec) -> Vec:
     """Shifted into a half, a code keeps its value but for the exponent bias. NaN's carry sets the top exponent bit."""
     half = codes.to(I16) << 7 & ~0x4000
     return _from_half(half | (half + 0x80) & 0x4000)
-
-
-def _fp8(format: Format, decode: Callable[[Vec], Vec]) -> Codec:
-    def encode(x: Vec) -> Vec:
-        return _to_small_float(x, I8, format.mantissa_bits, format.bias, format.overflow_code, NAN_CODE)
-
-    return Codec(I8, decode, encode, gain=2.0 ** (15 - format.bias))
 
 
 def _from_e8m0(exponents: Vec) -> Vec:
@@ -82,8 +82,8 @@ _CODECS = {
     "float64": Codec(F64, lambda x: x.to(F32), lambda x: x.to(F64)),
     "bfloat16": Codec(I16, lambda bits: (bits.to(I32, signed=False) << 16).view(F32), _to_bfloat16),
     "float16": Codec(I16, _from_half, _to_half),
-    E4M3.dtype: _fp8(E4M3, _from_e4m3),
-    E5M2.dtype: _fp8(E5M2, lambda codes: _from_half(codes.to(I16, signed=False) << 8)),
+    E4M3.dtype: Codec(I8, _from_e4m3, gain=2.0 ** (15 - E4M3.bias)),
+    E5M2.dtype: Codec(I8, lambda codes: _from_half(codes.to(I16, signed=False) << 8)),
     "float8_e8m0fnu": Codec(I8, _from_e8m0),
     "bool": Codec(I8, lambda flags: where(flags != 0, constant(0.0, F32, flags.lanes), -math.inf)),  # as a score mask
 }

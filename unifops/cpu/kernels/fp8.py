@@ -1,34 +1,68 @@
 """Block-scaled FP8: quantize and dequantize."""
 
+from collections.abc import Iterator
 from typing import NamedTuple
 
 from unifops.cpu.frames import KINDS
-from unifops.cpu.kernels.native import F32, I32, Floats, Vec, inline, primitive, routine
+from unifops.cpu.kernels.codecs import to_fp8
+from unifops.cpu.kernels.native import (
+    F32,
+    I8,
+    I32,
+    I64,
+    Floats,
+    Scalar,
+    Variable,
+    Vec,
+    constant,
+    inline,
+    loop,
+    pointer,
+    primitive,
+    read,
+    routine,
+    switch,
+    write,
+)
 from unifops.cpu.kernels.simd import (
     is_finite,
-    lane_max,
     lanes_below,
     load,
     magnitude,
     maximum,
     minimum,
-    splat,
     store,
     where,
 )
 from unifops.cpu.kernels.system import raise_to
 from unifops.cpu.kernels.team import Worker, ceil_div, kernel, scratch, shared_scratch, tasks
-from unifops.cpu.kernels.tensors import INT32, Row, Tensor, item_size, narrow, reader, row, skip, widen, writer
+from unifops.cpu.kernels.tensors import (
+    INT32,
+    Row,
+    Tensor,
+    address_of,
+    copy_row,
+    fill_zeros,
+    item_size,
+    narrow,
+    prefetch_line,
+    reader,
+    row,
+    skip,
+    widen,
+)
+from unifops.cpu.kernels.tile import fold_each
 from unifops.cpu.target import LANES
 from unifops.float8 import E4M3, E5M2, SMALLEST_SCALE
 
 _COLUMNS = 2048
 _ROWS = 128
+_PIECE = 1 << 16  # elements; this piece and the next then fit the second-level cache
 _WIDEST_PIECE = 8 * _COLUMNS
 _E8M0, _E4M3 = KINDS["float8_e8m0fnu"], KINDS[E4M3.dtype]
 _E4M3_LARGEST, _E5M2_LARGEST = E4M3.largest, E5M2.largest
 
-decode, _encode = reader(E4M3.dtype, E5M2.dtype), writer(E4M3.dtype, E5M2.dtype)
+decode = reader(E4M3.dtype, E5M2.dtype)
 _decode_exponents = reader("float8_e8m0fnu")
 
 
@@ -79,15 +113,21 @@ def read_scales(target: Floats, scales: Row, first: int, count: int) -> None:
         widen(target, skip(scales, first), count)
 
 
-@inline
+def _each_block(columns: int, left: int, width: int) -> Iterator[tuple[Scalar, Scalar, Scalar]]:
+    """A primitive's loop over the blocks that `width` columns touch: the number, start and stop of each."""
+    block = Variable(constant(0, I64))
+    for edge in loop(0 - left % columns, width, columns):
+        yield block.get(), maximum(edge, 0), minimum(edge + columns, width)
+        block.set(block.get() + 1)
+
+
+@primitive
 def apply_scales(target: Floats, values: Floats, scales: Floats, columns: int, left: int, width: int) -> None:
     """A block's last vector may run on into the next block, which then overwrites that part."""
-    start, stop, block = 0, columns - left % columns, 0
-    while start < width:
-        scale = splat(scales[block])
-        for at in range(start, min(stop, width), LANES):
+    for block, start, stop in _each_block(columns, left, width):
+        scale = read(scales + block, F32)
+        for at in loop(start, stop, LANES):
             store(target + at, load(values + at) * scale)
-        start, stop, block = stop, stop + columns, block + 1
 
 
 @kernel
@@ -114,16 +154,18 @@ def quantize(worker: Worker, x: Tensor, target: Quantized, measure: bool, pow2: 
     (matrices, _, length, _), (_, down, across, _) = x.shape, target.scales.shape
     whole_blocks = target.rows <= 2 * _ROWS and target.columns <= _WIDEST_PIECE
     band = target.rows if whole_blocks else min(target.rows, _ROWS)
-    span = min(max(length, 1), ceil_div(_COLUMNS, target.columns) * target.columns if whole_blocks else _COLUMNS)
+    span = min(_COLUMNS, _PIECE // band)
+    span = min(max(length, 1), ceil_div(span, target.columns) * target.columns if whole_blocks else _COLUMNS)
     pieces = matrices * down * ceil_div(target.rows, band) * ceil_div(length, span)
-    values, spare, scales = scratch(worker, span), scratch(worker, span), scratch(worker, span)
+    values, codes, blocks = scratch(worker, span), scratch(worker, span // 4), span // target.columns + LANES + 2
+    scales, tops = scratch(worker, blocks), scratch(worker, LANES * blocks)
     maxima = shared_scratch(worker, 0 if whole_blocks else matrices * down * across)
     largest = _E4M3_LARGEST if target.kind == _E4M3 else _E5M2_LARGEST
 
     for task in tasks(worker, pieces if measure and not whole_blocks else 0):
         piece = _piece(x, target, band, span, task)
         first, count = blocks_across(target, piece.left, piece.width)
-        _measure(scales, x, piece, target.columns, values, spare)
+        _measure(scales, x, piece, target.columns, values, tops)
         for block in range(count):
             raise_to(
                 maxima + ((piece.matrix * down + piece.top // target.rows) * across + first + block), scales[block]
@@ -136,7 +178,7 @@ def quantize(worker: Worker, x: Tensor, target: Quantized, measure: bool, pow2: 
             found = maxima + ((piece.matrix * down + block_row) * across + first)
             if whole_blocks:
                 found = scales
-                _measure(found, x, piece, target.columns, values, spare)
+                _measure(found, x, piece, target.columns, values, tops)
             for block in range(0, count, LANES):
                 store(scales + block, _scale_for(load(found + block), largest, pow2))
             narrow(skip(row(target.scales, piece.matrix, block_row), first), scales, count)
@@ -144,9 +186,14 @@ def quantize(worker: Worker, x: Tensor, target: Quantized, measure: bool, pow2: 
             widen(scales, skip(row(target.scales, piece.matrix, block_row), first), count)
         for index in range(piece.top, piece.bottom):
             if not (measure and whole_blocks and band == 1):
-                widen(values, skip(row(x, piece.matrix, index), piece.left), piece.width)
-            _divide(spare, values, scales, target.columns, piece, largest)
-            _encode(codes_row(target, piece.matrix, index, piece.left), spare, piece.width)
+                _read_row(values, x, piece, index)
+            is_last = piece.left + span >= length
+            ahead = (
+                row(x, piece.matrix, index + band) if is_last else skip(row(x, piece.matrix, index), piece.left + span)
+            )
+            _encode(codes, values, scales, target, piece, ahead)
+            place = codes_row(target, piece.matrix, index, piece.left)
+            copy_row(place, Row(address_of(codes), target.kind, 1), piece.width)
 
 
 @inline
@@ -161,20 +208,42 @@ def _piece(x: Tensor, target: Quantized, band: int, span: int, task: int) -> Pie
 
 
 @routine
-def _measure(maxima: Floats, x: Tensor, piece: Piece, columns: int, values: Floats, by_column: Floats) -> None:
+def _measure(maxima: Floats, x: Tensor, piece: Piece, columns: int, values: Floats, tops: Floats) -> None:
     """The largest finite magnitude in each block of a piece. Its last row is left in `values`."""
+    count = ceil_div(piece.left % columns + piece.width, columns)
+    fill_zeros(address_of(tops), 4 * LANES * count)
     for index in range(piece.top, piece.bottom):
-        widen(values, skip(row(x, piece.matrix, index), piece.left), piece.width)
-        for at in range(0, piece.width, LANES):
-            size = where(is_finite(load(values + at)), magnitude(load(values + at)), 0)
-            store(by_column + at, size if index == piece.top else maximum(load(by_column + at), size))
-    start, stop, block = 0, columns - piece.left % columns, 0
-    while start < piece.width:
-        top, end = splat(0), min(stop, piece.width)
-        for at in range(start, end if piece.top < piece.bottom else start, LANES):
-            top = maximum(top, where(lanes_below(end - at), load(by_column + at), 0))
-        maxima[block] = lane_max(top)
-        start, stop, block = stop, stop + columns, block + 1
+        _read_row(values, x, piece, index)
+        _raise_tops(tops, values, columns, piece)
+    for block in range(0, count, LANES):
+        store(maxima + block, _each_largest(tops + block * LANES))
+
+
+@inline
+def _read_row(values: Floats, x: Tensor, piece: Piece, index: int) -> None:
+    widen(values, skip(row(x, piece.matrix, index), piece.left), piece.width)
+
+
+@primitive
+def _raise_tops(tops: Floats, values: Floats, columns: int, piece: Piece) -> None:
+    """`tops` has a vector for each block."""
+    for block, start, stop in _each_block(columns, piece.left, piece.width):
+        top, whole = Variable(load(tops + block * LANES).view(I32)), stop - (stop - start & LANES - 1)
+        for at in loop(start, whole, LANES):
+            top.set(_larger_if_finite(top.get(), load(values + at)))
+        for at in loop(whole, stop, LANES):
+            top.set(_larger_if_finite(top.get(), where(lanes_below(stop - at), load(values + at), 0.0)))
+        store(tops + block * LANES, top.get())
+
+
+def _larger_if_finite(top: Vec, x: Vec) -> Vec:
+    """Magnitudes order as their bits do, and integers compare sooner."""
+    return maximum(top, where(is_finite(x), magnitude(x).view(I32), 0))
+
+
+@primitive
+def _each_largest(vectors: Floats) -> Vec:
+    return fold_each([load(vectors + index * LANES) for index in range(LANES)], maximum)
 
 
 @primitive
@@ -183,13 +252,13 @@ def _scale_for(maxima: Vec, largest: float, pow2: bool) -> Vec:
     return where(pow2 != 0, ((scales.view(I32) + 0x7FFFFF) & 0x7F800000).view(F32), scales)
 
 
-@inline
-def _divide(target: Floats, values: Floats, scales: Floats, columns: int, piece: Piece, largest: float) -> None:
-    start, stop, block = 0, columns - piece.left % columns, 0
-    while start < piece.width:
-        scale = splat(scales[block])
-        for at in range(start, min(stop, piece.width), LANES):
-            value = load(values + at)
-            quotient = value / scale
-            store(target + at, where(is_finite(value), minimum(maximum(quotient, -largest), largest), quotient))
-        start, stop, block = stop, stop + columns, block + 1
+@primitive
+def _encode(codes: Floats, values: Floats, scales: Floats, target: Quantized, piece: Piece, ahead: Row) -> None:
+    """Also prefetches `ahead`, the same row of the next piece."""
+    for format in switch(target.kind, {KINDS[each.dtype]: each for each in (E4M3, E5M2)}):
+        for block, start, stop in _each_block(target.columns, piece.left, piece.width):
+            scale = read(scales + block, F32)
+            for at in loop(start, stop, LANES):
+                prefetch_line(skip(ahead, at).address)
+                value = load(values + at)
+                write(pointer(codes, I8) + at, to_fp8(value / scale, is_finite(value), format))

@@ -46,6 +46,7 @@ from unifops.cpu.kernels.tile import (
     TILE_ROWS,
     add_tile,
     pair_product,
+    prefetch_tile,
     product,
     transpose,
 )
@@ -77,7 +78,8 @@ class Space(NamedTuple):
 def linear(worker: Worker, x: Tensor, weight: Quantized, bias: Tensor, out: Tensor, first: int, tokens: int) -> None:
     _, outputs, inputs, _ = weight.codes.shape
     aligned = (weight.columns % _DOT_STEP == 0 or weight.columns == inputs) and inputs % _DOT_STEP == 0
-    few = tokens <= _FEW_TOKENS and aligned and is_dense(codes_row(weight, 0, 0, 0))
+    aligned = aligned and is_dense(codes_row(weight, 0, 0, 0))
+    few = tokens <= _FEW_TOKENS and aligned
     paired = HAS_PAIR_PRODUCT and x.kind == BFLOAT16 and aligned and not few
 
     # x is laid out once for all threads: as `(panels, height, words)`, or with few tokens as one panel.
@@ -168,11 +170,10 @@ def _decode_panel(space: Space, weight: Quantized, top: int, count: int, left: i
         for index in range(first, min(first + LANES, count)):
             codes, target = codes_row(weight, 0, top + index, left), space.rows + (index - first) * _DEPTH
             prefetch(skip(codes, 2 * _DEPTH), _DEPTH)
-            decode(space.decoded, codes, width)
             if paired:
-                for at in range(0, width, 2 * LANES):
-                    _store_pairs(target + (at >> 1), space.decoded + at)
+                _decode_pairs(target, codes, width)
             else:
+                decode(space.decoded, codes, width)
                 apply_scales(
                     target, space.decoded, space.scales + (index * space.blocks + block), weight.columns, left, width
                 )
@@ -181,8 +182,11 @@ def _decode_panel(space: Space, weight: Quantized, top: int, count: int, left: i
 
 
 @primitive
-def _store_pairs(target: Floats, source: Floats) -> None:
-    write(target, shuffle(read(source, I16, 4 * LANES), range(1, 4 * LANES, 2)))
+def _decode_pairs(target: Floats, codes: Row, width: int) -> None:
+    for codec in switch(codes.kind, _FORMATS):
+        for at in loop(0, width, 2 * LANES):
+            values = codec.load(codes.address + at, 2 * LANES)
+            write(target + (at >> 1), shuffle(values.view(I16), range(1, 4 * LANES, 2)))
 
 
 @routine
@@ -201,6 +205,7 @@ def _multiply_panel(space: Space, x: Floats, height: int, columns: int, left: in
             space.factors[index] = space.scales[index * space.blocks + block]
         for top in range(0, height, TILE_ROWS):
             panel = space.panel + start // 2 * _PANEL_PITCH
+            prefetch_tile(space.sums + top * _OUTPUTS, _OUTPUTS)
             sums = pair_product(x + (top * words + start // 2), words, panel, _PANEL_PITCH, (stop - start) // 2)
             add_tile(space.sums + top * _OUTPUTS, _OUTPUTS, sums, space.factors)
         start = stop

@@ -4,6 +4,7 @@ Many query rows repay laying the block out for a register tile. A few, as in dec
 keys and values where they lie.
 """
 
+import operator
 from typing import NamedTuple
 
 from unifops.cpu.kernels.codecs import codecs
@@ -26,7 +27,7 @@ from unifops.cpu.kernels.native import (
 from unifops.cpu.kernels.simd import fma, is_finite, lane_sum, load, splat, store, where
 from unifops.cpu.kernels.team import ceil_to
 from unifops.cpu.kernels.tensors import FLOAT32, Row, address_of, is_dense, prefetch, widen
-from unifops.cpu.kernels.tile import TILE_COLUMNS, TILE_ROWS, add_tile, lane_sums, product, store_tile, transpose
+from unifops.cpu.kernels.tile import TILE_COLUMNS, TILE_ROWS, add_tile, fold_each, product, store_tile, transpose
 from unifops.cpu.target import LANES, STRIP
 
 KEYS = 128
@@ -120,7 +121,7 @@ def _dot(scores: Floats, queries: Floats, pitch: int, keys: Rows, first: int) ->
                 key = codec.load(pointer(address, codec.element) + at, LANES)
                 for total, query in zip(sums[index::_GROUP], pair, strict=True):
                     total.set(fma(key, query, total.get()))
-    both = lane_sums([total.get() for total in sums])
+    both = fold_each([total.get() for total in sums], operator.add)
     store(scores, shuffle(both, range(_GROUP)))
     store(scores + SCORE_PITCH, shuffle(both, range(_GROUP, LANES)))
 

@@ -107,6 +107,7 @@ class Value:
     __mul__, __rmul__ = _arithmetic("fmul", "mul"), _arithmetic("fmul", "mul", reflected=True)
     __truediv__, __rtruediv__ = _arithmetic("fdiv", ""), _arithmetic("fdiv", "", reflected=True)
     __and__, __or__ = _arithmetic("", "and_"), _arithmetic("", "or_")
+    __mod__ = _arithmetic("", "srem")
     __lshift__, __rshift__ = _arithmetic("", "shl"), _arithmetic("", "lshr")
     __lt__, __le__, __gt__, __ge__ = (_comparison(symbol) for symbol in ("<", "<=", ">", ">="))
     __eq__, __ne__ = _comparison("=="), _comparison("!=")

@@ -33,12 +33,13 @@ from unifops.cpu.target import STRIP
 
 _LINE = CACHE_LINE // 8  # words; also the most phases that a kernel may have
 _STACK_SIZE = 1 << 15  # bytes of scratch on the stack, which spare a small call the allocator
+_RUNS_LEFT = 8  # a claim takes this part of what is left of a share
 _PATIENCE = 400  # rounds of `relax` before a helper sleeps, about 0.2 ms
 
 # A job's words. A line of finished tasks per phase follows, then a line of claimed tasks for each thread's share.
 _ENTRY, _FRAME, _THREADS, _ARRIVED, _LEFT, _FAILED, _SHARED = range(7)
 # A worker's own words.
-_SEAT, _PHASE, _VISITED, _CLAIMED, _MEMORY, _STACK, _STACK_END = range(7)
+_SEAT, _PHASE, _VISITED, _CLAIMED, _TASK, _STOP, _MEMORY, _STACK, _STACK_END, _OWN_WORDS = range(10)
 # The helpers' board.
 _JOB, _SEATS = range(2)
 
@@ -54,8 +55,8 @@ def kernel(body: Callable[..., None]) -> Callable[[int], int]:
     compiled = inline(body)
 
     def entry(address: int) -> int:
-        worker = Worker(integers(address), stack_words(_LINE))
-        fill_zeros(address_of(worker.own), CACHE_LINE)
+        worker = Worker(integers(address), stack_words(_OWN_WORDS))
+        fill_zeros(address_of(worker.own), 8 * _OWN_WORDS)
         worker.own[_STACK] = ceil_to(address_of(stack_words((_STACK_SIZE + CACHE_LINE) // 8)), CACHE_LINE)
         worker.own[_STACK_END] = worker.own[_STACK] + _STACK_SIZE
         worker.own[_SEAT] = fetch_add(worker.job + _ARRIVED, 1)
@@ -84,23 +85,40 @@ def thread_count(worker: Worker) -> int:
 
 @routine
 def _next_task(worker: Worker, count: int) -> int:
-    if not count:
-        return -1
+    own = worker.own
+    own[_TASK] += 1
+    if own[_TASK] < own[_STOP] or (count and _claim(worker, count)):
+        return int(own[_TASK])
+    return -1
+
+
+@inline
+def _claim(worker: Worker, count: int) -> bool:
+    """Take a run of tasks, or else wait for the phase to end. Runs, because an atomic waits for all earlier stores."""
     job, own = worker
     threads, phase = job[_THREADS], own[_PHASE]
     while own[_VISITED] < threads:
         share = (own[_SEAT] + own[_VISITED]) % threads
-        task: int = count * share // threads + fetch_add(job + ((2 + share) * _LINE + phase), 1)
-        if task < count * (share + 1) // threads:
-            own[_CLAIMED] += 1
-            return task
+        start, stop, taken = (
+            count * share // threads,
+            count * (share + 1) // threads,
+            job + ((2 + share) * _LINE + phase),
+        )
+        left = stop - start - atomic_load(taken)
+        if left > 0:
+            size = max(1, left // _RUNS_LEFT)
+            own[_TASK] = start + fetch_add(taken, size)
+            own[_STOP] = min(own[_TASK] + size, stop)
+            if own[_TASK] < stop:
+                own[_CLAIMED] += own[_STOP] - own[_TASK]
+                return True
         own[_VISITED] += 1
     finished = job + (_LINE + phase)
     fetch_add(finished, own[_CLAIMED])
     while atomic_load(finished) < count:
         relax()
     own[_PHASE], own[_VISITED], own[_CLAIMED] = phase + 1, 0, 0
-    return -1
+    return False
 
 
 @inline

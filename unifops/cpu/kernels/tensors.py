@@ -129,9 +129,9 @@ def prefetch(source: Row, count: int) -> None:
 
 
 @primitive
-def prefetch_line(address: Scalar) -> None:
-    for_reading, second_level, as_data = (constant(option, I32) for option in (0, 2, 1))
-    call("llvm.prefetch.p0", ir.VoidType(), pointer(address, I8), for_reading, second_level, as_data)
+def prefetch_line(address: Scalar, level: int = 2) -> None:
+    for_reading, locality, as_data = (constant(option, I32) for option in (0, 4 - level, 1))
+    call("llvm.prefetch.p0", ir.VoidType(), pointer(address, I8), for_reading, locality, as_data)
 
 
 def _whole_vectors(elements: Row, count: Scalar) -> Scalar:

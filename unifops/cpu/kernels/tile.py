@@ -1,5 +1,6 @@
 """Matrix products held in registers, with tiles sized to the target's register file."""
 
+from collections.abc import Callable
 from typing import Any
 
 from llvmlite import ir
@@ -19,6 +20,7 @@ from unifops.cpu.kernels.native import (
     shuffle,
 )
 from unifops.cpu.kernels.simd import fma, load, store
+from unifops.cpu.kernels.tensors import CACHE_LINE, prefetch_line
 from unifops.cpu.target import LANES, REGISTERS, has
 
 TILE_ROWS = 6
@@ -73,6 +75,14 @@ def store_tile(target: Floats, pitch: int, tile: Tile) -> None:
 
 
 @primitive
+def prefetch_tile(target: Floats, pitch: int) -> None:
+    """Fetch what `add_tile` will need while the product is computed."""
+    for index in range(TILE_ROWS):
+        for column in range(0, TILE_COLUMNS, CACHE_LINE // 4):
+            prefetch_line(target + (index * pitch + column), level=1)
+
+
+@primitive
 def add_tile(target: Floats, pitch: int, tile: Tile, column_factors: Floats | None) -> None:
     for index, vectors in enumerate(tile):
         for column, vector in enumerate(vectors):
@@ -99,9 +109,9 @@ def transpose(target: Floats, target_pitch: int, source: Floats, source_pitch: i
         store(target + index * target_pitch, vector)
 
 
-def lane_sums(vectors: list[Vec]) -> Vec:
-    """The sum of vector i in lane i, for `LANES` vectors: far cheaper than summing each alone."""
+def fold_each(vectors: list[Vec], combine: Callable[[Vec, Vec], Vec]) -> Vec:
+    """The lanes of vector i combined into lane i, for `LANES` vectors: far cheaper than folding each alone."""
     while half := len(vectors) // 2:
         pairs = (_swap_blocks(vectors[index], vectors[index + half], half) for index in range(half))
-        vectors = [low + high for low, high in pairs]
+        vectors = [combine(*pair) for pair in pairs]
     return vectors[0]
