@@ -71,21 +71,24 @@ def _read_indices(values: Any, key: list[Any]) -> bool:
     return True
 
 
-_keyers: dict[type, _Keyer | None] = {}
+_keyers: dict[type, _Keyer] = {}
 
 
 def _keyer_of(first: object) -> _Keyer | None:
     framework = framework_of(first)
-    keyer = _Keyer(type(first), framework, framework.host) if framework and framework.host else None
-    return _keyers.setdefault(type(first), keyer) if framework else None
+    if framework is None or framework.host is None:
+        return None
+    return _keyers.setdefault(type(first), _Keyer(type(first), framework, framework.host))
 
 
 def replayable(op: Callable[Parameters, Result]) -> Callable[Parameters, Result]:
     plans: dict[Hashable, Any] = {}
+    first_name = op.__code__.co_varnames[0]
 
     @functools.wraps(op)
     def call(*args: Parameters.args, **kwargs: Parameters.kwargs) -> Result:
-        keyer = (_keyers.get(type(args[0])) or _keyer_of(args[0])) if args else None
+        first = args[0] if args else kwargs.get(first_name)
+        keyer = _keyers.get(type(first)) or _keyer_of(first)
         if keyer is None or (mode := keyer.host.mode()) is None:
             return op(*args, **kwargs)
         forced, reports = current_scope()
