@@ -32,8 +32,8 @@ def test_bench_lists_the_workloads_when_none_matches(capsys):
 def test_every_peer_computes_what_we_do(monkeypatch, task):
     monkeypatch.setattr(workloads, "MATRIX", (256, 384))
     monkeypatch.setattr(torch_peers.torch, "compile", lambda function, **options: function)
-    inputs = [each for each in workloads.WORKLOADS if each.task == task and "1024" not in each.name][0]
-    result = runner.measure(inputs, rounds=1)
+    smallest = next(each for each in workloads.WORKLOADS if each.task == task and "1024" not in each.name)
+    result = runner.measure(smallest, rounds=1)
     assert result.peers
     assert not result.left_out
 

@@ -5,7 +5,6 @@ from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
-import array_api_compat.torch
 import ml_dtypes
 import numpy as np
 import torch
@@ -14,6 +13,7 @@ from torch.utils import _pytree, checkpoint
 
 from unifops import KVCache, RopeTable
 from unifops.plugin import Framework, HostArray, Step
+from unifops_torch import namespace
 from unifops_torch.host import PLAIN, TORCH_DTYPES, TorchHost, transformed
 
 # Dtypes that NumPy lacks cross over as integers of the same size.
@@ -27,7 +27,7 @@ for record in (KVCache, RopeTable):
 class Torch(Framework):
     name = "torch"
     version = str(torch.__version__)
-    xp = array_api_compat.torch
+    xp = namespace.xp
     dtypes = TORCH_DTYPES
     cpu = torch.device("cpu")
     host = TorchHost()

@@ -79,8 +79,8 @@ def linear(worker: Worker, x: Tensor, weight: Quantized, bias: Tensor, out: Tens
     _, outputs, inputs, _ = weight.codes.shape
     aligned = (weight.columns % _DOT_STEP == 0 or weight.columns == inputs) and inputs % _DOT_STEP == 0
     aligned = aligned and is_dense(codes_row(weight, 0, 0, 0))
-    few = tokens <= _FEW_TOKENS and aligned
-    paired = HAS_PAIR_PRODUCT and x.kind == BFLOAT16 and aligned and not few
+    paired = HAS_PAIR_PRODUCT and x.kind == BFLOAT16 and aligned and tokens > _FEW_TOKENS // 2
+    few = tokens <= _FEW_TOKENS and aligned and not paired
 
     # x is laid out once for all threads: as `(panels, height, words)`, or with few tokens as one panel.
     depth = max(inputs, 1) if few else _DEPTH
