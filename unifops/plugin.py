@@ -40,6 +40,19 @@ INTEGERS = ("int64", "int32", "int16", "int8", "uint64", "uint32", "uint16", "ui
 DTYPES = (*FLOATS, *INTEGERS, "bool", "float8_e4m3fn", "float8_e5m2", "float8_e8m0fnu")
 
 
+class OpenMP(NamedTuple):
+    """The addresses of `GOMP_parallel` and `omp_get_thread_num`."""
+
+    parallel: int
+    thread_number: int
+
+    @classmethod
+    def linked_by(cls, library: str) -> "OpenMP | None":
+        functions = [getattr(ctypes.CDLL(library), name, None) for name in ("GOMP_parallel", "omp_get_thread_num")]
+        addresses = [ctypes.cast(function, ctypes.c_void_p).value or 0 for function in functions if function]
+        return cls(*addresses) if len(addresses) == 2 else None
+
+
 class HostBridge(ABC):
     """Lends a framework's CPU arrays to kernels that work on raw buffers."""
 
@@ -66,9 +79,9 @@ class HostBridge(ABC):
         """Whether a kernel may write into this array once it is donated."""
         return False
 
-    def threads(self) -> tuple[int, int] | None:
-        """The framework's thread count, and the address of its `GOMP_parallel` (or 0) to borrow those threads."""
-        return None
+    def threads(self) -> tuple[int | None, OpenMP | None]:
+        """The framework's thread count, and its OpenMP runtime if kernels should borrow those threads."""
+        return None, None
 
 
 class Framework(ABC):

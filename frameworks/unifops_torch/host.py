@@ -1,6 +1,5 @@
 """Lends torch's CPU tensors, and its threads, to the kernels."""
 
-import ctypes
 from collections.abc import Callable, Hashable
 from functools import partial
 from typing import Any
@@ -8,7 +7,7 @@ from typing import Any
 import torch
 from torch.autograd import forward_ad
 
-from unifops.plugin import DTYPES, Buffer, HostBridge
+from unifops.plugin import DTYPES, Buffer, HostBridge, OpenMP
 
 TORCH_DTYPES: dict[str, torch.dtype] = {name: getattr(torch, name) for name in DTYPES if hasattr(torch, name)}
 PLAIN = torch.Tensor, torch.nn.Parameter
@@ -26,17 +25,11 @@ def transformed() -> bool:
     )
 
 
-def _openmp() -> int:
-    """`GOMP_parallel` in the OpenMP runtime that torch links, or 0 if it links none."""
-    function = getattr(ctypes.CDLL(torch._C.__file__), "GOMP_parallel", None)
-    return (function and ctypes.cast(function, ctypes.c_void_p).value) or 0
-
-
 class TorchHost(HostBridge):
     address: Any = staticmethod(torch.Tensor.data_ptr)
 
     def __init__(self) -> None:
-        self._openmp = _openmp()
+        self._openmp = OpenMP.linked_by(torch._C.__file__)
 
     def buffer(self, array: torch.Tensor) -> Buffer:
         # Not `.numpy()`, which is slower and leaves the tensor's storage unable to resize.
@@ -60,6 +53,6 @@ class TorchHost(HostBridge):
     def writable(self, array: torch.Tensor) -> bool:
         return not array.requires_grad
 
-    def threads(self) -> tuple[int, int]:
+    def threads(self) -> tuple[int, OpenMP | None]:
         # torch's threads spin for a while after each op, so threads of our own would fight them for the cores.
         return torch.get_num_threads(), self._openmp

@@ -18,7 +18,7 @@ from unifops.plugin import HostBridge
 from unifops.threads import thread_count
 
 _NANOSECONDS_PER_THREAD = 8_000  # less work than this does not repay bringing in one more thread
-_HEADER = struct.Struct("4q").pack
+_HEADER = struct.Struct("5q").pack
 
 
 class _Helpers:
@@ -34,15 +34,17 @@ class _Helpers:
     def wake(self, count: int) -> None:
         while self._count < count:
             try:
-                threading.Thread(target=self._help, args=(load("team.serve").run,), name="unifops", daemon=True).start()
+                threading.Thread(
+                    target=self._help, args=(load("team.serve").run, self._count + 1), name="unifops", daemon=True
+                ).start()
             except RuntimeError:  # no more threads may start; the caller does their share
                 break
             self._count += 1
         for _ in range(count - self._calls.qsize()):
             self._calls.put(None)
 
-    def _help(self, serve: Any) -> None:
-        frame = struct.pack("q", self.board)
+    def _help(self, serve: Any, seat: int) -> None:
+        frame = struct.pack("2q", self.board, seat)
         while True:
             self._calls.get()
             serve(frame)
@@ -69,20 +71,20 @@ def launch(kernel: str, host: HostBridge, nanoseconds: int, *arguments: Any) -> 
 
 def run(kernel: str, host: HostBridge, nanoseconds: int, frame: bytes) -> None:
     entry, start = load(kernel).address, load("team.launch").run
-    threads, openmp, helpers = nanoseconds // _NANOSECONDS_PER_THREAD, 0, _helpers
+    threads, openmp, helpers = nanoseconds // _NANOSECONDS_PER_THREAD, None, _helpers
     if threads > 1:
-        theirs, openmp = host.threads() or (None, 0)
+        theirs, openmp = host.threads()
         available = thread_count(theirs)
-        openmp = openmp if available == theirs and not _forked else 0
+        openmp = openmp if available == theirs and not _forked else None
         threads = available if openmp else min(threads, available)  # OpenMP restarts threads when the count changes
 
-    if threads <= 1 or openmp:
-        failed = start(_HEADER(entry, max(threads, 1), openmp, 0) + frame)
-    elif helpers.in_use.locked():  # another Python thread has them
-        failed = start(_HEADER(entry, 1, 0, 0) + frame)
+    if threads > 1 and openmp:
+        failed = start(_HEADER(entry, threads, *openmp, 0) + frame)
+    elif threads <= 1 or helpers.in_use.locked():  # another Python thread may have them
+        failed = start(_HEADER(entry, 1, 0, 0, 0) + frame)
     else:
         with helpers.in_use:
             helpers.wake(threads - 1)
-            failed = start(_HEADER(entry, threads, 0, helpers.board) + frame)
+            failed = start(_HEADER(entry, threads, 0, 0, helpers.board) + frame)
     if failed:
         raise MemoryError(f"unifops: no memory for the working space of {kernel}")

@@ -8,7 +8,8 @@ Every thread runs the whole kernel, which asks for tasks in one or more phases:
         for task in tasks(worker, x.shape[0]):
             ...
 
-Each thread starts on its own contiguous share of a phase's tasks and then takes from the others' shares.
+Each thread starts on its own contiguous share of a phase's tasks and then takes from the others' shares. It has the
+same share from call to call, and so finds a state that it wrote last time in its own cache.
 A phase ends when its tasks are done, not when all threads have arrived, so a thread may come late or never.
 """
 
@@ -37,7 +38,7 @@ _RUNS_LEFT = 8  # a claim takes this part of what is left of a share
 _PATIENCE = 400  # rounds of `relax` before a helper sleeps, about 0.2 ms
 
 # A job's words. A line of finished tasks per phase follows, then a line of claimed tasks for each thread's share.
-_ENTRY, _FRAME, _THREADS, _ARRIVED, _LEFT, _FAILED, _SHARED = range(7)
+_ENTRY, _FRAME, _THREADS, _THREAD_NUMBER, _LEFT, _FAILED, _SHARED = range(7)
 # A worker's own words.
 _SEAT, _PHASE, _VISITED, _CLAIMED, _TASK, _STOP, _MEMORY, _STACK, _STACK_END, _OWN_WORDS = range(10)
 # The helpers' board.
@@ -54,13 +55,14 @@ def kernel(body: Callable[..., None]) -> Callable[[int], int]:
     read_arguments = frame_reader(each.annotation for each in list(inspect.signature(body).parameters.values())[1:])
     compiled = inline(body)
 
-    def entry(address: int) -> int:
-        worker = Worker(integers(address), stack_words(_OWN_WORDS))
+    def entry(ticket: int) -> int:
+        job, seat = integers(integers(ticket)[0]), integers(ticket)[1]
+        worker = Worker(job, stack_words(_OWN_WORDS))
         fill_zeros(address_of(worker.own), 8 * _OWN_WORDS)
         worker.own[_STACK] = ceil_to(address_of(stack_words((_STACK_SIZE + CACHE_LINE) // 8)), CACHE_LINE)
         worker.own[_STACK_END] = worker.own[_STACK] + _STACK_SIZE
-        worker.own[_SEAT] = fetch_add(worker.job + _ARRIVED, 1)
-        compiled(worker, *read_arguments(worker.job[_FRAME]))
+        worker.own[_SEAT] = call_address(job[_THREAD_NUMBER]) if seat < 0 else seat
+        compiled(worker, *read_arguments(job[_FRAME]))
         _release_all(worker)
         return 0
 
@@ -174,25 +176,33 @@ def _release_all(worker: Worker) -> None:
         release(address)
 
 
-_read_header = frame_reader((int, int, int, int))
+_read_header = frame_reader((int, int, int, int, int))
+
+
+@inline
+def _ticket(place: Ints, job: Ints, seat: int) -> int:
+    """What a thread enters a kernel with. A negative seat stands for its number in OpenMP's team."""
+    place[0], place[1] = address_of(job), seat
+    return int(address_of(place))
 
 
 @routine
 def launch(frame: int) -> int:
     """Run a kernel on the arguments that follow the header. Returns whether memory ran out."""
-    entry, threads, openmp, board_address = _read_header(frame)
+    entry, threads, openmp, thread_number, board_address = _read_header(frame)
     job = integers(ceil_to(address_of(stack_words((3 + threads) * _LINE)), CACHE_LINE))
     fill_zeros(address_of(job), (2 + threads) * CACHE_LINE)
-    job[_ENTRY], job[_FRAME], job[_THREADS] = entry, frame + 4 * 8, threads
+    job[_ENTRY], job[_FRAME], job[_THREADS], job[_THREAD_NUMBER] = entry, frame + 5 * 8, threads, thread_number
+    ticket = _ticket(stack_words(2), job, -1 if openmp else 0)
     if threads == 1:
-        call_address(entry, address_of(job))
+        call_address(entry, ticket)
     elif openmp:
-        call_address(openmp, entry, address_of(job), threads, 0)
+        call_address(openmp, entry, ticket, threads, 0)
     else:
         board = integers(board_address)
         board[_JOB] = address_of(job)
         exchange(board + _SEATS, threads - 1)
-        call_address(entry, address_of(job))
+        call_address(entry, ticket)
         joined = threads - 1 - exchange(board + _SEATS, 0)
         while atomic_load(job + _LEFT) < joined:
             relax()
@@ -202,13 +212,13 @@ def launch(frame: int) -> int:
 
 @routine
 def serve(frame: int) -> int:
-    """Take a seat at each job that appears on the board, until none has for a while."""
-    board, idle = integers(integers(frame)[0]), 0
+    """Join each job that appears on the board, until none has for a while."""
+    board, seat, ticket, idle = integers(integers(frame)[0]), integers(frame)[1], stack_words(2), 0
     while idle < _PATIENCE:
         seats = atomic_load(board + _SEATS)
         if seats and replace_if(board + _SEATS, seats, seats - 1):
             job, idle = integers(board[_JOB]), 0
-            call_address(job[_ENTRY], address_of(job))
+            call_address(job[_ENTRY], _ticket(ticket, job, seat))
             fetch_add(job + _LEFT, 1)
         else:
             idle += 1
