@@ -15,8 +15,8 @@ def quantize(call: Call, args: Quantize) -> tuple[Array, Array]:
     shape = tuple(x.shape)
     codes = empty(call, shape, blocks.format.code_dtype(call.framework))
     scales = empty(call, blocks.grid(shape), "float32") if given is None else given
-    x, *quantized = (_merged(call, array, 2) for array in (x, codes, scales))
-    launch("fp8.quantize", bridge(call), math.prod(shape) // 4, x, *quantized, *_coding(args), given is None, pow2)
+    stacks, work = (_merged(call, array, 2) for array in (x, codes, scales)), math.prod(shape) // 6
+    launch("fp8_quantize.quantize", bridge(call), work, *stacks, *_coding(args), given is None, pow2)
     return codes, scales
 
 

@@ -12,7 +12,7 @@ KERNELS = (
     "team.serve",
     "conv.causal_conv1d",
     "delta.gated_delta",
-    "fp8.quantize",
+    "fp8_quantize.quantize",
     "fp8.dequantize",
     "fp8_linear.linear",
     "rope.apply_rope",

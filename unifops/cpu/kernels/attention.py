@@ -13,7 +13,6 @@ from unifops.cpu.kernels.key_blocks import (
     SCORE_PITCH,
     Matrix,
     Rows,
-    all_finite,
     is_readable,
     mix_few,
     mix_many,
@@ -24,7 +23,7 @@ from unifops.cpu.kernels.key_blocks import (
 )
 from unifops.cpu.kernels.native import Floats, Ints, inline, routine
 from unifops.cpu.kernels.rope import Angles, Turn, aim, new_turn, rotate
-from unifops.cpu.kernels.simd import load, store, tanh, where
+from unifops.cpu.kernels.simd import all_finite, load, store, tanh, where
 from unifops.cpu.kernels.softmax import TOTALS, Running, merge, normalise, reset, weigh
 from unifops.cpu.kernels.team import Worker, ceil_div, ceil_to, kernel, scratch, shared_scratch, tasks
 from unifops.cpu.kernels.tensors import Tensor, float_at, given, integer_at, integers, narrow, row, skip, widen

@@ -44,26 +44,30 @@ def _from_half(bits: Vec) -> Vec:
     return (where(size >= 0x7C00, normal | _INFINITY, finite) | bits.to(I32) & ~_SIZE).view(F32)
 
 
-def _to_small_float(x: Vec, element: ir.Type, mantissa_bits: int, bias: int, limit: Vec, nan: int) -> Vec:
-    """Magnitudes above `limit` get its code."""
-    size, dropped, smallest_normal = minimum(magnitude(x), limit), 23 - mantissa_bits, (128 - bias) << 23
+def _to_small_float(size: Vec, signs: Vec, width: int, mantissa_bits: int, bias: int) -> Vec:
+    """The code of each magnitude, which must have one, with the sign of `signs`, in the low `width` bits."""
+    dropped, smallest_normal = 23 - mantissa_bits, (128 - bias) << 23
     binade = maximum(size.view(I32) & _INFINITY, smallest_normal)
     # Adding this makes the processor round at the last bit that is kept, and leaves the code in the low bits.
     rounder = binade + (binade >> dropped) + ((dropped << 23) - (smallest_normal >> dropped))
-    sign = 1 << element.width - 1
-    code = (size + rounder.view(F32)).view(I32) | x.view(I32) >> 32 - element.width & sign
-    return where(x != x, nan, code).to(element)
+    return (size + rounder.view(F32)).view(I32) | (signs.view(I32) >> (32 - width)) & (1 << (width - 1))
 
 
 def _to_half(x: Vec) -> Vec:
-    return x.to(F16).view(I16) if _NATIVE_HALF else _to_small_float(x, I16, 10, 15, 2.0**16, 0x7E00)
+    if _NATIVE_HALF:
+        return x.to(F16).view(I16)
+    return where(x != x, 0x7E00, _to_small_float(minimum(magnitude(x), 2.0**16), x, 16, 10, 15)).to(I16)
+
+
+def in_range_to_fp8(x: Vec, format: Format) -> Vec:
+    return _to_small_float(magnitude(x), x, 8, format.mantissa_bits, format.bias).to(I8)
 
 
 def to_fp8(x: Vec, saturate: Vec, format: Format) -> Vec:
     """Lanes that do not `saturate` overflow to infinity, or to NaN in a format without one."""
     past_largest = format.largest + math.ulp(format.largest) * 2 ** (52 - format.mantissa_bits)
-    limit = where(saturate, constant(format.largest, F32, x.lanes), past_largest)
-    return _to_small_float(x, I8, format.mantissa_bits, format.bias, limit, NAN_CODE)
+    size = minimum(magnitude(x), where(saturate, constant(format.largest, F32, x.lanes), past_largest))
+    return where(x != x, NAN_CODE, _to_small_float(size, x, 8, format.mantissa_bits, format.bias)).to(I8)
 
 
 def _from_e4m3(codes: Vec) -> Vec:

@@ -24,7 +24,7 @@ from unifops.cpu.kernels.native import (
     shuffle,
     switch,
 )
-from unifops.cpu.kernels.simd import fma, is_finite, lane_sum, load, splat, store, where
+from unifops.cpu.kernels.simd import all_finite, fma, is_finite, load, splat, store, where
 from unifops.cpu.kernels.team import ceil_to
 from unifops.cpu.kernels.tensors import FLOAT32, Row, address_of, is_dense, prefetch, widen
 from unifops.cpu.kernels.tile import TILE_COLUMNS, TILE_ROWS, add_tile, fold_each, product, store_tile, transpose
@@ -136,14 +136,6 @@ def _mix(out: Floats, pitch: int, weights: Floats, values: Rows, at: int, first:
                 total.set(fma(read(weights + (index * SCORE_PITCH + key), F32), value, total.get()))
     for index, total in enumerate(sums):
         store(out + index * pitch, read(out + index * pitch, F32, STRIP) + total.get())
-
-
-@inline
-def all_finite(x: Floats, count: int) -> bool:
-    residue = splat(0)
-    for at in range(0, count, LANES):
-        residue = fma(load(x + at), 0, residue)
-    return bool(lane_sum(residue) == 0)
 
 
 @routine

@@ -124,6 +124,15 @@ def dot(a: Floats, b: Floats, count: Scalar) -> Scalar:
     return lane_sum(total.get())
 
 
+@primitive
+def all_finite(x: Floats, count: Scalar) -> Scalar:
+    """Looks to the end of the last vector."""
+    residue = Variable(splat(0.0))
+    for at in loop(0, count, LANES):
+        residue.set(fma(load(x + at), 0.0, residue.get()))
+    return lane_sum(residue.get()) == 0.0
+
+
 def _polynomial(x: Vec, coefficients: Sequence[float]) -> Vec:
     total: Any = coefficients[-1]
     for coefficient in reversed(coefficients[:-1]):

@@ -1,0 +1,228 @@
+"""Quantizing to FP8.
+
+A task measures whole blocks and encodes them while they are in cache. Huge blocks need a phase for each step.
+A plain piece has whole vectors of finite values, which are read where they lie and cannot overflow. Others are staged.
+"""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from unifops.cpu.frames import KINDS
+from unifops.cpu.kernels.codecs import codecs, in_range_to_fp8, to_fp8
+from unifops.cpu.kernels.fp8 import Quantized, blocks_across, codes_row, each_block
+from unifops.cpu.kernels.native import (
+    F32,
+    I8,
+    I32,
+    Floats,
+    Scalar,
+    Variable,
+    Vec,
+    constant,
+    inline,
+    loop,
+    pointer,
+    primitive,
+    read,
+    routine,
+    switch,
+    write,
+)
+from unifops.cpu.kernels.simd import (
+    all_finite,
+    is_finite,
+    lanes_below,
+    load,
+    magnitude,
+    maximum,
+    store,
+    where,
+)
+from unifops.cpu.kernels.system import raise_to
+from unifops.cpu.kernels.team import Worker, ceil_div, ceil_to, kernel, scratch, shared_scratch, tasks
+from unifops.cpu.kernels.tensors import (
+    Row,
+    Tensor,
+    address_of,
+    copy_row,
+    fill_zeros,
+    is_dense,
+    narrow,
+    prefetch_line,
+    row,
+    skip,
+    widen,
+)
+from unifops.cpu.kernels.tile import fold_each
+from unifops.cpu.target import LANES
+from unifops.float8 import E4M3, E5M2, SMALLEST_SCALE
+
+_COLUMNS = 2048
+_ROWS = 128
+_PIECE = 1 << 16  # elements; this piece and the next then fit the second-level cache
+_WIDEST_PIECE = 8 * _COLUMNS
+_FORMATS = {KINDS[each.dtype]: each for each in (E4M3, E5M2)}
+_INPUTS = codecs("float32", "bfloat16", "float16")
+
+
+class Piece(NamedTuple):
+    """Rows `top .. bottom` and columns `left .. left + width` of one matrix, all in one row of blocks."""
+
+    matrix: int
+    top: int
+    bottom: int
+    left: int
+    width: int
+
+
+class Space(NamedTuple):
+    """One thread's scratch: a row of values and of codes, and for each block a vector of maxima and a scale."""
+
+    values: Floats
+    codes: Floats
+    tops: Floats
+    scales: Floats
+
+
+@kernel
+def quantize(worker: Worker, x: Tensor, target: Quantized, measure: bool, pow2: bool) -> None:
+    (matrices, _, length, _), (_, down, across, _) = x.shape, target.scales.shape
+    whole_blocks = target.rows <= 2 * _ROWS and target.columns <= _WIDEST_PIECE
+    band = target.rows if whole_blocks else min(target.rows, _ROWS)
+    span = ceil_div(min(_COLUMNS, _PIECE // band), target.columns) * target.columns if whole_blocks else _COLUMNS
+    span = min(max(length, 1), span)
+    pieces = matrices * down * ceil_div(target.rows, band) * ceil_div(length, span)
+    blocks = span // target.columns + LANES + 2
+    scales = scratch(worker, blocks)
+    space = Space(scratch(worker, span), scratch(worker, span // 4), scratch(worker, LANES * blocks), scales)
+    maxima = shared_scratch(worker, 0 if whole_blocks else matrices * down * across)
+
+    for task in tasks(worker, pieces if measure and not whole_blocks else 0):
+        piece = _piece(x, target, band, span, task)
+        first, count = blocks_across(target, piece.left, piece.width)
+        _measure(space, x, piece, target.columns, count)
+        found = maxima + ((piece.matrix * down + piece.top // target.rows) * across + first)
+        for block in range(count):
+            raise_to(found + block, scales[block])
+
+    for task in tasks(worker, pieces):
+        piece = _piece(x, target, band, span, task)
+        (first, count), block_row = blocks_across(target, piece.left, piece.width), piece.top // target.rows
+        stored = skip(row(target.scales, piece.matrix, block_row), first)
+        plain = measure != 0 and whole_blocks and _measure(space, x, piece, target.columns, count)
+        if measure:
+            found = scales if whole_blocks else maxima + ((piece.matrix * down + block_row) * across + first)
+            for block in range(0, count, LANES):
+                store(scales + block, _scale_for(load(found + block), target.kind, pow2))
+            narrow(stored, scales, count)
+        else:
+            widen(scales, stored, count)
+        for index in range(piece.top, piece.bottom):
+            source, codes = _row_of(x, piece, index), codes_row(target, piece.matrix, index, piece.left)
+            ahead = row(x, piece.matrix, index + band) if piece.left + span >= length else skip(source, span)
+            if plain:
+                _encode_plain(codes, source, scales, target.columns, piece, ahead)
+            else:
+                widen(space.values, source, piece.width)
+                _encode_staged(space, target, piece, ahead)
+                copy_row(codes, Row(address_of(space.codes), target.kind, 1), piece.width)
+
+
+@inline
+def _piece(x: Tensor, target: Quantized, band: int, span: int, task: int) -> Piece:
+    task, left = divmod(task, ceil_div(x.shape[2], span))
+    task, top = divmod(task, ceil_div(target.rows, band))
+    matrix, block_row = divmod(task, target.scales.shape[1])
+    top, left = block_row * target.rows + top * band, left * span
+    bottom = min(top + band, (block_row + 1) * target.rows, x.shape[1])
+    return Piece(matrix, top, bottom, left, min(span, x.shape[2] - left))
+
+
+@inline
+def _row_of(x: Tensor, piece: Piece, index: int) -> Row:
+    return skip(row(x, piece.matrix, index), piece.left)
+
+
+@routine
+def _measure(space: Space, x: Tensor, piece: Piece, columns: int, count: int) -> bool:
+    """Put each block's largest finite magnitude in `scales`. Returns whether the piece is plain."""
+    plain = is_dense(row(x, 0, 0)) and (columns | piece.left | piece.width) % LANES == 0
+    while True:
+        fill_zeros(address_of(space.tops), 4 * LANES * ceil_to(count, LANES))
+        for index in range(piece.top, piece.bottom):
+            if plain:
+                _raise_plain(space.tops, _row_of(x, piece, index), columns, piece)
+            else:
+                widen(space.values, _row_of(x, piece, index), piece.width)
+                _raise_staged(space, columns, piece)
+        for block in range(0, count, LANES):
+            store(space.scales + block, _each_largest(space.tops + block * LANES))
+        if all_finite(space.scales, count):
+            return plain
+        plain = False
+
+
+def _size(x: Vec) -> Vec:
+    """Magnitudes order as their bits do, with NaN on top, and integers compare sooner."""
+    return magnitude(x).view(I32)
+
+
+def _each_top(tops: Floats, columns: int, piece: Piece) -> Iterator[tuple[Variable, Scalar, Scalar]]:
+    """A primitive's loop over a row's vectors: the maxima to raise, the vector's place, and where its block stops."""
+    for block, start, stop in each_block(columns, piece.left, piece.width):
+        top = Variable(load(tops + block * LANES).view(I32))
+        for at in loop(start, stop, LANES):
+            yield top, at, stop
+        store(tops + block * LANES, top.get())
+
+
+@primitive
+def _raise_plain(tops: Floats, source: Row, columns: int, piece: Piece) -> None:
+    for codec in switch(source.kind, _INPUTS):
+        for top, at, _ in _each_top(tops, columns, piece):
+            top.set(maximum(top.get(), _size(codec.load(pointer(source.address, codec.element) + at, LANES))))
+
+
+@primitive
+def _raise_staged(space: Space, columns: int, piece: Piece) -> None:
+    for top, at, stop in _each_top(space.tops, columns, piece):
+        values = load(space.values + at)
+        top.set(maximum(top.get(), where(is_finite(values) & lanes_below(stop - at), _size(values), 0)))
+
+
+@primitive
+def _each_largest(vectors: Floats) -> Vec:
+    return fold_each([load(vectors + index * LANES).view(I32) for index in range(LANES)], maximum).view(F32)
+
+
+@primitive
+def _scale_for(maxima: Vec, kind: int, pow2: bool) -> Vec:
+    largest = where(kind == KINDS[E4M3.dtype], constant(E4M3.largest, F32), E5M2.largest)
+    scales = where(maxima > 0.0, maximum(maxima / largest, SMALLEST_SCALE), 1.0)
+    return where(pow2 != 0, ((scales.view(I32) + 0x7FFFFF) & 0x7F800000).view(F32), scales)
+
+
+def _each_scale(scales: Floats, columns: int, piece: Piece, ahead: Row) -> Iterator[tuple[Scalar, Scalar]]:
+    """A primitive's loop over a row's vectors: the scale and place of each. It prefetches the next piece's row."""
+    for block, start, stop in each_block(columns, piece.left, piece.width):
+        scale = read(scales + block, F32)
+        for at in loop(start, stop, LANES):
+            prefetch_line(skip(ahead, at).address)
+            yield scale, at
+
+
+@primitive
+def _encode_plain(codes: Row, source: Row, scales: Floats, columns: int, piece: Piece, ahead: Row) -> None:
+    for format in switch(codes.kind, _FORMATS):
+        for codec in switch(source.kind, _INPUTS):
+            for scale, at in _each_scale(scales, columns, piece, ahead):
+                values = codec.load(pointer(source.address, codec.element) + at, LANES)
+                write(codes.address + at, in_range_to_fp8(values / scale, format))
+
+
+@primitive
+def _encode_staged(space: Space, target: Quantized, piece: Piece, ahead: Row) -> None:
+    for format in switch(target.kind, _FORMATS):
+        for scale, at in _each_scale(space.scales, target.columns, piece, ahead):
+            values = load(space.values + at)
+            write(pointer(space.codes, I8) + at, to_fp8(values / scale, is_finite(values), format))
