@@ -115,6 +115,7 @@ class Past(NamedTuple):
     """The cache before the call, in the dtype of `q`, and the capacity that it must have afterwards.
 
     `keys` and `values` are None for a new cache. `offsets` is None for zeros. No slot from `filled` on will be in use.
+    If `may_overflow`, the lengths could not be checked, and tokens that do not fit must give NaN.
     """
 
     keys: Array | None
@@ -123,6 +124,7 @@ class Past(NamedTuple):
     offsets: Indices | None
     capacity: int
     filled: int
+    may_overflow: bool = False
 
 
 class RopeAttention(NamedTuple):

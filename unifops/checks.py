@@ -8,12 +8,13 @@ import numpy as np
 
 from unifops.plugin import FLOATS, INTEGERS, Array, Call, Framework, HostArray
 from unifops.registry import framework_of
+from unifops.sizes import differ
 
 Indices: TypeAlias = Any
 """Integers or flags: a list, a NumPy array or an array of the call's framework."""
 
 _FLAGS = ("bool", *INTEGERS, *FLOATS)
-_LARGEST = float(np.finfo(np.float32).max)  # numbers end up in float32 arithmetic
+_SMALLEST, _LARGEST = 2.0**-126, 2.0**128 - 2.0**104  # numbers end up in float32 arithmetic
 
 
 def either(words: Collection[str]) -> str:
@@ -73,12 +74,13 @@ class Checker:
                 raise self.wrong_type(name, "an array of a framework that has a unifops plugin", _kind(value))
             self.framework = framework
         elif framework is not self.framework:
-            raise self.wrong_type(name, f"a {self.framework.name} array like {self._names[0]}", _kind(value))
+            raise self.wrong_type(name, f"an array of {self.framework.name} like {self._names[0]}", _kind(value))
 
     def shape(self, name: str, shape: Sequence[int], axes: Sequence[str]) -> None:
         sizes = self.sizes
         fixed = len(sizes)
-        if len(shape) != len(axes) or tuple(map(sizes.setdefault, axes, shape)) != shape:
+        known_sizes = tuple(map(sizes.setdefault, axes, shape))
+        if len(shape) != len(axes) or (known_sizes != shape and differ(known_sizes, shape)):
             known = dict(list(sizes.items())[:fixed])
             expected = ", ".join(f"{axis}={known[axis]}" if axis in known else axis for axis in axes)
             raise self.wrong_value(name, f"({expected})", tuple(shape))
@@ -93,7 +95,7 @@ class Checker:
     def grouped_heads(self, name: str, many: str, few: str) -> None:
         """Check that the heads on axis `many` divide evenly among those on axis `few`."""
         count, groups = self.sizes[many], self.sizes[few]
-        if not (count and groups) or count % groups:
+        if not (count and groups) or count % groups != 0:
             raise self.wrong_value(f"{many} of {name}", f"a positive multiple of {few}={groups}", count)
 
     def not_empty(self, name: str, axis: str) -> None:
@@ -116,8 +118,8 @@ class Checker:
         elif isinstance(value, list | tuple | range | np.ndarray):
             return self._host_indices(name, value, flags)
         elif not framework.owns(type(value)):
-            raise self.wrong_type(name, f"a list, a NumPy array or a {framework.name} array", _kind(value))
-        elif framework.describe((value,))[::2] == ("cpu", False):
+            raise self.wrong_type(name, f"a list, or an array of NumPy or {framework.name}", _kind(value))
+        elif framework.readable(value):
             return self._host_indices(name, framework.to_numpy(value), flags)
         self.array(name, value, None, _FLAGS if flags else INTEGERS)
         return self.cast(value, "bool" if flags else "int64")
@@ -163,8 +165,8 @@ class Checker:
         kind = type(value)
         if kind is not float and (kind is bool or not issubclass(kind, numbers.Real)):
             raise self.wrong_type(name, "a number", repr(value))
-        if not (0 if positive else -_LARGEST) < value < _LARGEST:
-            raise self.wrong_value(name, "positive and finite" if positive else "finite", value)
+        if not (_SMALLEST if positive else -_LARGEST) < value < _LARGEST:
+            raise self.wrong_value(name, "positive and finite in float32" if positive else "finite in float32", value)
         return float(value)
 
     def flag(self, name: str, value: object) -> bool:

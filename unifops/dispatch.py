@@ -48,8 +48,13 @@ class Report:
         return "\n".join(blocks) or "no unifops calls"
 
 
+class _Choice(NamedTuple):
+    name: str | None = None
+    fallback: bool = True
+
+
 class _Scope(NamedTuple):
-    forced: str | None = None
+    choice: _Choice = _Choice()
     reports: tuple[Report, ...] = ()
 
 
@@ -71,11 +76,14 @@ def _entered(scope: _Scope) -> Iterator[None]:
 
 
 @contextmanager
-def use(name: str) -> Iterator[None]:
-    """Force one implementation in this thread or task. Each op then runs it or raises `DeclinedError`."""
+def use(name: str, *, fallback: bool = False) -> Iterator[None]:
+    """Force one implementation in this thread or task. Each op then runs it or raises `DeclinedError`.
+
+    With `fallback`, a call that it declines goes wherever it otherwise would.
+    """
     if name not in (known := implementation_names()):
         raise ValueError(f"use: name must be one of {', '.join(map(repr, known))}, got {name!r}")
-    with _entered(_scope.get()._replace(forced=name)):
+    with _entered(_scope.get()._replace(choice=_Choice(name, fallback))):
         yield
 
 
@@ -93,20 +101,23 @@ def dispatch(call: Call, arguments: Any) -> Any:
     scope = _scope.get() if _open_scopes or not call.traced else _UNSCOPED
     if scope is _UNSCOPED:
         for candidate in candidates:
-            if candidate.declines(call, arguments) is None:
+            if (candidate.declines(call, arguments) or candidate.held_back(call, arguments)) is None:
                 return candidate.run(call, arguments)
     return _choose(call, arguments, candidates, scope).run(call, arguments)
 
 
 def _choose(call: Call, arguments: Any, candidates: tuple[Implementation, ...], scope: _Scope) -> Implementation:
     chosen: Implementation | None = None
-    refusal = scope.forced or "any", f"is not available on {call.framework.name}"
+    named, fallback = scope.choice
+    refusal = named or "any", f"is not available on {call.framework.name}"
     outcomes = []
-    for candidate in candidates:
-        if scope.forced not in (None, candidate.name):
-            outcome = f"not tried: {scope.forced} is forced"
+    for candidate in sorted(candidates, key=lambda each: each.name != named):
+        if not (fallback or candidate.name == named):
+            outcome = f"not tried: {named} is forced"
         elif (reason := candidate.declines(call, arguments)) is not None:
             outcome, refusal = f"declined: {reason}", (candidate.name, reason)
+        elif candidate.name != named and (reason := candidate.held_back(call, arguments)) is not None:
+            outcome = f"held back: {reason}"
         elif chosen is not None:
             outcome = f"not needed: {chosen.name} is preferred"
         else:

@@ -5,7 +5,9 @@ from typing import NamedTuple
 import numpy as np
 
 from unifops.checks import Checker, Indices, on_host
+from unifops.entry import through_framework
 from unifops.plugin import Array
+from unifops.sizes import smaller
 
 
 class KVCache(NamedTuple):
@@ -26,6 +28,7 @@ class KVCache(NamedTuple):
     offsets: Array | None = None
 
     @classmethod
+    @through_framework
     def empty(
         cls, batch: int, heads: int, capacity: int, dim: int, value_dim: int | None = None, *, like: Array
     ) -> "KVCache":
@@ -46,6 +49,7 @@ class KVCache(NamedTuple):
             xp.zeros(rows[:1], dtype=xp.int64, device=device),
         )
 
+    @through_framework
     def keep_last(self, n: int, *, capacity: int | None = None) -> "KVCache":
         """A new cache with each row's last `n` tokens, and `offsets` raised so that positions carry on.
 
@@ -54,7 +58,7 @@ class KVCache(NamedTuple):
         check = Checker("KVCache.keep_last")
         lengths, offsets = read_cache(check, self)
         rows, heads, slots, _ = self.keys.shape
-        n = min(check.integer("n", n, 0), slots)
+        n = smaller(check.integer("n", n, 0), slots)
         capacity = slots if capacity is None else check.integer("capacity", capacity, n)
         xp, device = check.framework.xp, check.framework.device(self.keys)
         lengths = beside(check, self.keys, lengths)

@@ -13,7 +13,7 @@ class Tokens(NamedTuple):
     `order` lists every flat position `row * time + t`: the real ones first, sequence by sequence, and then the
     padding. Sequence n owns `order[starts[n]:starts[n + 1]]`. If `packed`, all sequences lie in row 0;
     otherwise sequence n is row n. Both arrays are None when every row is whole. They are NumPy arrays unless
-    the padding was traced or on a device.
+    the padding was traced or on a device. If `trailing`, no row has padding before a token.
     """
 
     batch: int
@@ -22,6 +22,7 @@ class Tokens(NamedTuple):
     packed: bool = False
     order: Indices | None = None
     starts: Indices | None = None
+    trailing: bool = True
 
     def counts(self) -> Indices:
         """The real tokens of each sequence."""
@@ -55,7 +56,7 @@ def read_mask(check: Checker, name: str, mask: Indices | None, axis: str) -> Tok
         check.shape(name, real.shape, ("batch", axis))
         if not (on_host(real) and real.all()):
             xp, _ = _namespace(check, real)
-            return _tokens(xp, real, xp.sum(xp.astype(real, xp.int64), axis=1))
+            return _tokens(xp, real, xp.sum(xp.astype(real, xp.int64), axis=1))._replace(trailing=False)
     return Tokens(batch, time, batch)
 
 

@@ -9,6 +9,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
+from types import SimpleNamespace
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -75,8 +76,15 @@ class HostBridge(ABC):
         """An array's dtype, then all else but its address and values that may bear on a call. None prevents replay."""
         return None
 
-    def writable(self, array: Array) -> bool:
-        """Whether a kernel may write into this array once it is donated."""
+    def reclaim(self, donated: Array) -> Array | None:
+        """An array of the same values that a kernel may write into, if that is cheaper than a new one."""
+        return None
+
+    def defer(self, call: "Call", arguments: Any) -> Any:
+        """Add the CPU kernel to a trace, to be run on the values later. Only asked if `defers` says so."""
+        raise NotImplementedError
+
+    def defers(self, call: "Call") -> bool:
         return False
 
     def threads(self) -> tuple[int | None, OpenMP | None]:
@@ -121,12 +129,28 @@ class Framework(ABC):
     def to_numpy(self, array: Array) -> HostArray:
         """The same values, with ml_dtypes standing in for the dtypes that NumPy lacks."""
 
+    def enter(self, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """Make a call to a public function, before any of its checks."""
+        return function(*args, **kwargs)
+
+    def evaluate(self, maths: Callable[["Call", Any], Any], call: "Call", arguments: Any) -> Any:
+        """Run array API code. Arithmetic must keep the dtypes that it is given, and pass infinities and NaN quietly."""
+        return maths(call, arguments)
+
+    def readable(self, array: Array) -> bool:
+        """Whether indices in this array can be looked at without waiting for a device."""
+        return self.describe((array,))[::2] == ("cpu", False)
+
     def device(self, array: Array) -> Any:
         """What the namespace's `device=` arguments take."""
         return array.device
 
     def has_float64(self, device: Any) -> bool:
-        return "float64" in self.dtypes
+        return True
+
+    def with_float64(self) -> AbstractContextManager[object]:
+        """A context in which float64 works, for a framework that does not always allow it."""
+        return nullcontext()
 
     def traces_python(self) -> bool:
         """Whether Python itself is being traced, so that even lists and NumPy arrays have no values."""
@@ -139,11 +163,7 @@ class Framework(ABC):
     def stop_gradient(self, array: Array) -> Array:
         return array
 
-    def full_precision(self, like: Array) -> AbstractContextManager[object]:
-        """A context in which arithmetic keeps the dtypes it is given, and infinities and NaN pass quietly."""
-        return nullcontext()
-
-    def recompute(self, step: Step) -> Step:
+    def recompute(self, step: Callable[..., Any]) -> Callable[..., Any]:
         """`step`, with its intermediates computed again by the backward pass instead of being kept for it."""
         return step
 
@@ -157,6 +177,10 @@ class Framework(ABC):
             carry, outputs = step(carry, *slices)
             results.append(outputs)
         return carry, tuple(self.xp.stack(column) for column in zip(*results, strict=True))
+
+    def by_size(self, size: Any, for_one: Callable[[], Any], for_more: Callable[[], Any]) -> Any:
+        """The arrays of `for_one` if a size is at most 1, and else those of `for_more`, which is right for any."""
+        return for_one() if isinstance(size, int) and size <= 1 else for_more()
 
 
 class Call(NamedTuple):
@@ -186,6 +210,13 @@ class Implementation:
     declines: Callable[[Call, Any], str | None] = lambda call, arguments: None
     serves: Callable[[Framework], bool] = lambda framework: True
     priority: int = 0
+    held_back: Callable[[Call, Any], str | None] = lambda call, arguments: None
+    """A reason to run only when `use` names it, such as being slower for this call."""
+
+
+def namespace(base: object, **replacements: Any) -> Any:
+    """A module's names, with some replaced or added."""
+    return SimpleNamespace(**vars(base) | replacements)
 
 
 _DATA_POINTER = object.__basicsize__
@@ -196,6 +227,19 @@ _numpy_names: dict[np.dtype[Any], str] = {}
 def numpy_address(array: HostArray) -> int:
     """Read from where NumPy's ABI keeps it. `array.ctypes.data` takes ten times as long."""
     return _read_pointer(id(array) + _DATA_POINTER).value
+
+
+class _PyBuffer(ctypes.Structure):
+    _fields_ = ("address", ctypes.c_size_t), ("rest", ctypes.c_size_t * 10)
+
+
+def buffer_address(exporter: object) -> int:
+    """The address of an object with the buffer protocol, whatever its strides and format."""
+    view, strided = _PyBuffer(), 0x18
+    ctypes.pythonapi.PyObject_GetBuffer(ctypes.py_object(exporter), ctypes.byref(view), strided)
+    address: int = view.address
+    ctypes.pythonapi.PyBuffer_Release(ctypes.byref(view))
+    return address
 
 
 def numpy_buffer(array: HostArray) -> Buffer:

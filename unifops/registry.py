@@ -41,6 +41,8 @@ def framework_of(value: object) -> Framework | None:
     """The framework whose array this is. Only frameworks that the program has imported are considered."""
     cls = type(value)
     if cls not in _by_type:
+        if stand_in := getattr(value, "unifops_framework", None):  # a `Symbol` belongs to the graph that it is in
+            return stand_in  # type: ignore[no-any-return]
         owners = [framework for framework in _plugins(sys.modules.get) if framework.owns(cls)]
         if not owners:
             return None

@@ -3,6 +3,7 @@
 import traceback
 import zlib
 from collections.abc import Iterator, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
 from enum import Enum
 from fnmatch import fnmatchcase
@@ -44,6 +45,10 @@ class Check:
             "case": self.case.name,
         }
 
+    @property
+    def needs_float64(self) -> bool:
+        return self.dtype == "float64" or "float64" in self.case.name
+
     def matches(self, label: str, pattern: str) -> bool:
         """Whether a label fits a glob pattern. A case's name also stands for its variants, ``name/variant``."""
         return any(fnmatchcase(self.labels[label], glob) for glob in (pattern, f"{pattern}/*"))
@@ -82,7 +87,8 @@ def run(check: Check) -> Result:
     # Seeded by name alone: a case draws the same numbers on every subject, and whatever ran before it.
     random = np.random.default_rng(zlib.crc32(f"{case.op}/{case.name}".encode()))
     try:
-        case.body(Trial(check.subject, case.op, check.dtype, random))
+        with check.subject.framework.with_float64() if check.needs_float64 else nullcontext():
+            case.body(Trial(check.subject, case.op, check.dtype, random))
     except unifops.DeclinedError as error:
         return Result(check, Outcome.DECLINED, error.reason)
     except UnavailableError as error:
@@ -96,8 +102,10 @@ def run(check: Check) -> Result:
 
 def _matrix() -> Iterator[Check]:
     for framework in unifops.frameworks().values():
+        with framework.with_float64():
+            dtypes = set(framework.dtypes)
         for op in unifops.OPS:
             for implementation in unifops.implementations(op, framework):
                 subject = Subject(framework, implementation.name)
                 for case in CASES[op]:
-                    yield from (Check(case, subject, dtype) for dtype in case.dtypes if subject.has(dtype))
+                    yield from (Check(case, subject, dtype) for dtype in case.dtypes if dtype in dtypes)

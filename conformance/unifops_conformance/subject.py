@@ -105,4 +105,5 @@ class Subject:
                 self._require_unmodified(f"{name}.{part}", getattr(sent, part), value)
         elif isinstance(original, np.ndarray):
             now = sent if isinstance(original, HostArray) else self.framework.to_numpy(sent)
-            require_identical(f"modified argument {name}", now, original)
+            # JAX may have narrowed 64-bit integers on the way in.
+            require_identical(f"modified argument {name}", now.astype(original.dtype), original)

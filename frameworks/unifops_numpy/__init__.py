@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable, Hashable, Sequence
-from contextlib import AbstractContextManager
 from functools import partial
 from operator import attrgetter
 from typing import Any
@@ -10,32 +9,32 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 
-from unifops.plugin import DTYPES, Array, Framework, HostArray, HostBridge, numpy_address, numpy_buffer
+from unifops.plugin import DTYPES, Array, Call, Framework, HostArray, HostBridge, numpy_address, numpy_buffer
 
 _DTYPES = {name: np.dtype(getattr(ml_dtypes, name, name)) for name in DTYPES}
 _CACHE_LINE = 64
 _WORTH_ALIGNING = 1 << 14  # elements
 
 
-def _aligned(shape: tuple[int, ...], dtype: np.dtype[Any]) -> HostArray:
+def aligned_empty(shape: tuple[int, ...], dtype: np.dtype[Any]) -> HostArray:
     """NumPy aligns to 16 bytes, which would split every 64-byte access across two cache lines."""
     memory = np.empty(math.prod(shape) * dtype.itemsize + _CACHE_LINE, np.uint8)
     return np.ndarray(shape, dtype, memory, -numpy_address(memory) % _CACHE_LINE)
 
 
-class _Host(HostBridge):
+class NumPyHost(HostBridge):
     buffer = staticmethod(numpy_buffer)
     layout: Any = attrgetter("dtype", "shape", "strides", "flags.writeable")
     address = staticmethod(numpy_address)
 
     def allocator(self, shape: tuple[int, ...], dtype: str) -> Callable[[], HostArray]:
-        return partial(np.empty if math.prod(shape) < _WORTH_ALIGNING else _aligned, shape, _DTYPES[dtype])
+        return partial(np.empty if math.prod(shape) < _WORTH_ALIGNING else aligned_empty, shape, _DTYPES[dtype])
 
     def mode(self) -> Hashable:
         return ()
 
-    def writable(self, array: HostArray) -> bool:
-        return array.flags.writeable
+    def reclaim(self, donated: HostArray) -> HostArray | None:
+        return donated if donated.flags.writeable else None
 
 
 class NumPy(Framework):
@@ -43,7 +42,7 @@ class NumPy(Framework):
     version = np.__version__
     xp = np
     dtypes = _DTYPES
-    host = _Host()
+    host = NumPyHost()
 
     def owns(self, cls: type) -> bool:
         # These subclasses change what the values or the operators mean.
@@ -58,5 +57,6 @@ class NumPy(Framework):
     def to_numpy(self, array: HostArray) -> HostArray:
         return array
 
-    def full_precision(self, like: HostArray) -> AbstractContextManager[object]:
-        return np.errstate(all="ignore")
+    def evaluate(self, maths: Callable[[Call, Any], Any], call: Call, arguments: Any) -> Any:
+        with np.errstate(all="ignore"):
+            return maths(call, arguments)

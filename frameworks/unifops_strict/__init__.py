@@ -1,13 +1,12 @@
 """The array-api-strict plugin, which proves that the reference needs nothing beyond the standard."""
 
-from collections.abc import Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import array_api_strict
 import numpy as np
 
-from unifops.plugin import DTYPES, Array, Framework, HostArray
+from unifops.plugin import DTYPES, Array, Call, Framework, HostArray
 
 
 class Strict(Framework):
@@ -32,5 +31,6 @@ class Strict(Framework):
     def has_float64(self, device: Any) -> bool:
         return "float64" in self.xp.__array_namespace_info__().dtypes(device=device)
 
-    def full_precision(self, like: Array) -> AbstractContextManager[object]:
-        return np.errstate(all="ignore")
+    def evaluate(self, maths: Callable[[Call, Any], Any], call: Call, arguments: Any) -> Any:
+        with np.errstate(all="ignore"):
+            return maths(call, arguments)

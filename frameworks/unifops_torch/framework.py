@@ -1,10 +1,11 @@
 """What the ops need to know about torch."""
 
 import functools
-from collections.abc import Sequence
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from typing import Any
 
+import array_api_compat.torch
 import ml_dtypes
 import numpy as np
 import torch
@@ -12,8 +13,7 @@ from torch.autograd import forward_ad
 from torch.utils import _pytree, checkpoint
 
 from unifops import KVCache, RopeTable
-from unifops.plugin import Framework, HostArray, Step
-from unifops_torch import namespace
+from unifops.plugin import Call, Framework, HostArray, namespace
 from unifops_torch.host import PLAIN, TORCH_DTYPES, TorchHost, transformed
 
 # Dtypes that NumPy lacks cross over as integers of the same size.
@@ -27,7 +27,8 @@ for record in (KVCache, RopeTable):
 class Torch(Framework):
     name = "torch"
     version = str(torch.__version__)
-    xp = namespace.xp
+    # vmap has no rule for the `moveaxis` that array-api-compat calls.
+    xp = namespace(array_api_compat.torch, clip=torch.clamp, moveaxis=torch.movedim, unstack=torch.unbind)
     dtypes = TORCH_DTYPES
     cpu = torch.device("cpu")
     host = TorchHost()
@@ -60,10 +61,11 @@ class Torch(Framework):
         return tensor if device is None or device == self.cpu else tensor.to(device)
 
     def to_numpy(self, array: torch.Tensor) -> HostArray:
-        name = self.dtype_names.get(array.dtype, "")
+        # A copy, since `.numpy()` leaves a tensor's storage unable to resize.
+        name, array = self.dtype_names.get(array.dtype, ""), array.detach().clone()
         if name not in _CARRIERS:
             return array.numpy(force=True)
-        carrier = array.detach().view(TORCH_DTYPES[_CARRIERS[name]]).numpy(force=True)
+        carrier = array.view(TORCH_DTYPES[_CARRIERS[name]]).numpy(force=True)
         return np.asarray(carrier.view(getattr(ml_dtypes, name)))
 
     def has_float64(self, device: torch.device) -> bool:
@@ -75,12 +77,13 @@ class Torch(Framework):
     def stop_gradient(self, array: torch.Tensor) -> torch.Tensor:
         return array.detach()
 
-    def full_precision(self, like: torch.Tensor) -> AbstractContextManager[object]:
-        kind = like.device.type
+    def evaluate(self, maths: Callable[[Call, Any], Any], call: Call, arguments: Any) -> Any:
+        kind = call.like.device.type
         autocast = kind != "meta" and torch.is_autocast_enabled(kind)
-        return torch.autocast(kind, enabled=False) if autocast else nullcontext()
+        with torch.autocast(kind, enabled=False) if autocast else nullcontext():
+            return maths(call, arguments)
 
-    def recompute(self, step: Step) -> Step:
+    def recompute(self, step: Callable[..., Any]) -> Callable[..., Any]:
         if transformed():  # torch.func cannot see through checkpoints
             return step
         return functools.partial(checkpoint.checkpoint, step, use_reentrant=False, preserve_rng_state=False)

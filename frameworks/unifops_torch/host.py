@@ -50,8 +50,8 @@ class TorchHost(HostBridge):
             return array.dtype, array.shape, array.stride(), array.requires_grad
         return None
 
-    def writable(self, array: torch.Tensor) -> bool:
-        return not array.requires_grad
+    def reclaim(self, donated: torch.Tensor) -> torch.Tensor | None:
+        return None if donated.requires_grad else donated
 
     def threads(self) -> tuple[int, OpenMP | None]:
         # torch's threads spin for a while after each op, so threads of our own would fight them for the cores.

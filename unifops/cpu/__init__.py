@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 from unifops.cpu import attention, conv, delta, fp8, rope
+from unifops.cpu.memory import bridge
 from unifops.plugin import Call, Implementation
 
 
@@ -15,14 +16,20 @@ def _declines(call: Call, arguments: Any) -> str | None:
         return f"runs on cpu, not {call.device}"
     if call.needs_grad:
         return "has no backward pass"
-    if call.traced:
+    if call.traced and not bridge(call).defers(call):
         return "needs the values in memory, and these are traced"
     if call.dtype == "float64":
         return "sums in float32, and the input is float64"
+    if call.op == "rope_attention" and arguments.past.may_overflow and not call.traced:
+        fits = (arguments.past.lengths + arguments.tokens.counts() <= arguments.past.capacity).all()
+        return None if fits else "needs the tokens to fit the cache"
     return None
 
 
-def _kernel(op: str, run: Callable[[Call, Any], Any]) -> Implementation:
+def _kernel(op: str, launch: Callable[[Call, Any], Any]) -> Implementation:
+    def run(call: Call, arguments: Any) -> Any:
+        return bridge(call).defer(call, arguments) if call.traced else launch(call, arguments)
+
     return Implementation(op, "cpu", run, _declines, serves=lambda framework: framework.host is not None)
 
 

@@ -2,7 +2,7 @@ import math
 
 from unifops.arguments import Delta
 from unifops.cpu.launch import launch
-from unifops.cpu.memory import bridge, empty, reusable
+from unifops.cpu.memory import bridge, empty, reclaimed
 from unifops.plugin import Array, Call
 
 
@@ -10,8 +10,8 @@ def gated_delta(call: Call, args: Delta) -> tuple[Array, Array]:
     q, k, v, beta, gate, gate_is_log, state, scale, qk_l2norm, tokens, donate = args
     host, (batch, time, heads, value_dim) = bridge(call), v.shape
     out, head_states = empty(call, (batch, time, heads, value_dim), call.dtype), (heads, q.shape[3], value_dim)
-    if donate and state is not None and reusable(host, state, q, k, v, beta, gate):
-        new_state = state
+    if donate and (new_state := reclaimed(host, state, q, k, v, beta, gate)) is not None:
+        state = new_state
     else:
         new_state = empty(call, (tokens.sequences, *head_states), "float32")
     work = (batch * time + tokens.sequences) * math.prod(head_states) // 16

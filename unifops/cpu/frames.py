@@ -54,6 +54,6 @@ def words(host: HostBridge, value: Any) -> bytes:
     if kind is Table:
         return _ABSENT if value.values is None else _tensor(numpy_buffer(value.values))
     if kind is Tokens:
-        order, starts = (0, 0) if value.starts is None else map(numpy_address, value[4:])
+        order, starts = (0, 0) if value.starts is None else map(numpy_address, value[4:6])
         return _TOKENS(*value[:4], order, starts)
     return _tensor(value.buffer if kind is View else host.buffer(value))

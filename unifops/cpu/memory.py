@@ -27,7 +27,6 @@ def empty(call: Call, shape: tuple[int, ...], dtype: str) -> Array:
     return array
 
 
-@functools.lru_cache(256)
 def allocator(host: HostBridge, shape: tuple[int, ...], dtype: str) -> Callable[[], Array]:
     allocate, size, advise = host.allocator(shape, dtype), math.prod(shape) * (KINDS[dtype] & ITEM_SIZE_BITS), _madvise
     if size < 2 * _HUGE_PAGE or advise is None:
@@ -43,18 +42,18 @@ def allocator(host: HostBridge, shape: tuple[int, ...], dtype: str) -> Callable[
     return on_huge_pages
 
 
-def reusable(host: HostBridge, donated: Array, *inputs: Array | None) -> bool:
-    """Whether `donated` can be written without changing its other elements, or the inputs, by the way."""
-    if not host.writable(donated):
-        return False
+def reclaimed(host: HostBridge, donated: Array | None, *inputs: Array | None) -> Array | None:
+    """What was donated, ready to be written, unless that would change its other elements or the inputs too."""
+    if donated is None or (donated := host.reclaim(donated)) is None:
+        return None
     buffer = host.buffer(donated)
     low, high = extent(buffer)
     for array in inputs:
         if array is not None:
             start, end = extent(host.buffer(array))
             if start < high and low < end:
-                return False
-    return not _reach(*buffer[1:])[2]
+                return None
+    return None if _reach(*buffer[1:])[2] else donated
 
 
 def extent(buffer: Buffer) -> tuple[int, int]:

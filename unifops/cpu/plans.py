@@ -37,7 +37,8 @@ class Plan:
         self._kept: list[HostArray] = []
         self._used = {self._slot(array) for array in keyed}
         self._launches = [self._launcher(launch, len(arrays)) for launch in tape.launches]
-        unread = len(self._used) < len(self._slots)
+        # Values may have been read from an array that no kernel gets, or from one given twice that could be a mask.
+        unread = len(self._used) < len(self._slots) or any(inputs[at].ndim == 2 for at, _ in self._twins)
         if unread or not all(map(self._address, inputs)) or sum(each.size for each in self._kept) > _MOST_KEPT:
             raise UnrepeatableError
 

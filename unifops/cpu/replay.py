@@ -6,21 +6,21 @@ call with a key is recorded, and later ones run that plan on their own arrays.
 """
 
 import functools
+import marshal
+import math
 from collections.abc import Callable, Hashable, Iterable
-from typing import Any, ParamSpec, TypeVar
+from typing import Any
 
 import numpy as np
 
 from unifops.cpu.plans import Plan, UnrepeatableError
 from unifops.cpu.tape import Tape, recording
 from unifops.dispatch import current_scope, explain
+from unifops.entry import Parameters, Result, through_framework
 from unifops.kv_cache import KVCache
 from unifops.plugin import INTEGERS, Array, Framework, HostBridge
 from unifops.registry import framework_of
 from unifops.rotary import Rope, RopeTable
-
-Parameters = ParamSpec("Parameters")
-Result = TypeVar("Result")
 
 _MOST_KEYS = 512  # per op
 _LONGEST_KEY = 512
@@ -48,7 +48,7 @@ class _Keyer:
                     return False
                 key.append(layout)
                 arrays.append(value)
-                if layout[0] in index_dtypes and not _read_indices(self.framework.to_numpy(value), key):
+                if layout[0] in index_dtypes and not _read_indices(value, key):
                     return False
             elif cls in self._constants:
                 key += cls, value
@@ -65,9 +65,9 @@ class _Keyer:
 
 
 def _read_indices(values: Any, key: list[Any]) -> bool:
-    if values.size > _MOST_INDICES:
+    if math.prod(values.shape) > _MOST_INDICES:
         return False
-    key += values.dtype, values.shape, values.tobytes()
+    key += values.dtype, *values.shape, marshal.dumps(values.tolist())
     return True
 
 
@@ -81,9 +81,10 @@ def _keyer_of(first: object) -> _Keyer | None:
     return _keyers.setdefault(type(first), _Keyer(type(first), framework, framework.host))
 
 
-def replayable(op: Callable[Parameters, Result]) -> Callable[Parameters, Result]:
+def replayable(function: Callable[Parameters, Result]) -> Callable[Parameters, Result]:
+    op = through_framework(function)
     plans: dict[Hashable, Any] = {}
-    first_name = op.__code__.co_varnames[0]
+    first_name = function.__code__.co_varnames[0]
 
     @functools.wraps(op)
     def call(*args: Parameters.args, **kwargs: Parameters.kwargs) -> Result:
@@ -91,8 +92,8 @@ def replayable(op: Callable[Parameters, Result]) -> Callable[Parameters, Result]
         keyer = _keyers.get(type(first)) or _keyer_of(first)
         if keyer is None or (mode := keyer.host.mode()) is None:
             return op(*args, **kwargs)
-        forced, reports = current_scope()
-        parts: list[Any] = [keyer, mode, forced, *kwargs]
+        choice, reports = current_scope()
+        parts: list[Any] = [keyer, mode, choice, *kwargs]
         arrays: list[Array] = []
         if reports or not keyer.read((*args, *kwargs.values()), parts, arrays):
             return op(*args, **kwargs)

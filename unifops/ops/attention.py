@@ -146,7 +146,13 @@ def _read_past(
     """The cache as implementations take it, and its lengths after the call."""
     if cache is None:
         keys = values = offsets = None
-        lengths, capacity = check.indices("cache.lengths", np.zeros(tokens.sequences, np.int64)), 0
+        xp, device = check.framework.xp, check.framework.device(q)
+        rows, capacity = (tokens.sequences,), 0
+        lengths = (
+            xp.zeros(rows, dtype=xp.int64, device=device)
+            if check.framework.traces_python()
+            else np.zeros(rows, np.int64)
+        )
     else:
         lengths, offsets = read_cache(check, cache)
         keys, values = check.cast(cache.keys, check.dtype), check.cast(cache.values, check.dtype)
@@ -154,10 +160,11 @@ def _read_past(
 
     counts = tokens.time if tokens.starts is None else tokens.counts()
     if not (on_host(lengths) and (tokens.starts is None or on_host(counts))):
-        if grow or cache is None:
-            capacity += tokens.time
+        fixed = not grow and cache is not None
+        capacity = capacity if fixed else capacity + tokens.time
         totals = beside(check, q, lengths) + beside(check, q, counts)
-        return Past(keys, values, lengths, offsets, capacity, capacity), check.framework.xp.clip(totals, 0, capacity)
+        past = Past(keys, values, lengths, offsets, capacity, capacity, may_overflow=fixed)
+        return past, check.framework.xp.clip(totals, 0, capacity)
 
     totals = lengths + counts
     filled = max(totals.tolist(), default=0)

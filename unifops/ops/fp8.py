@@ -10,6 +10,7 @@ from unifops.dispatch import dispatch
 from unifops.float8 import FORMATS, Format
 from unifops.plugin import FLOATS, Array
 from unifops.reference.scales import decode_scales
+from unifops.sizes import differ, larger
 
 Block: TypeAlias = tuple[int | None, int | None]
 
@@ -122,7 +123,7 @@ def _read_blocks(check: Checker, name: str, array: Array, block: Block, format: 
     if not isinstance(block, tuple | list) or len(block) != 2:
         raise check.wrong_type("block", "a pair (rows, columns) of integers or None", repr(block))
     rows, columns = (
-        max(1, whole if size is None else min(whole, check.integer("block", size, 1)))
+        larger(1, whole if size is None else min(check.integer("block", size, 1), whole))
         for size, whole in zip(block, array.shape[-2:], strict=True)
     )
     return Blocks(rows, columns, format)
@@ -148,9 +149,9 @@ def _read_scales(check: Checker, scales: Array, scaled: Array, blocks: Blocks) -
     packed = check.array("scales", scales, None, _SCALE_DTYPES) == "int32"
     grid = blocks.grid(scaled.shape)
     expected = (*grid[:-1], -(-grid[-1] // 4)) if packed else grid
-    if scales.shape == expected:
+    if not differ(scales.shape, expected):
         return scales
-    if max(grid[-2:]) <= 1 and math.prod(scales.shape) == 1:
+    if not any(size > 1 for size in grid[-2:]) and math.prod(scales.shape) == 1:
         return framework.xp.broadcast_to(framework.xp.reshape(scales, ()), expected)
     form = "packed as int32 " if packed else ""
     reason = f"{expected} {form}for blocks of {blocks.rows} x {blocks.columns} in {tuple(scaled.shape)}"

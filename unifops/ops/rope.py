@@ -41,7 +41,7 @@ def read_rotation(check: Checker, rope: Rope | RopeTable, positions: Indices | N
     if rope.dim > dim:
         raise check.wrong_value("rope.dim", f"at most the head size, dim={dim}", rope.dim)
     fraction = rope.spectrum.fraction
-    if fraction is not None and dim != rope.dim != int(dim * fraction):
+    if fraction is not None and dim != rope.dim and rope.dim != int(dim * fraction):
         raise check.wrong_value("rope.dim", f"partial_rotary_factor={fraction} of the head size, dim={dim}", rope.dim)
     return Rotation(rope, None if positions is None else _read_positions(check, rope, positions))
 

@@ -5,15 +5,20 @@ from typing import Any
 
 from unifops.plugin import Call, Implementation
 from unifops.reference import attention, conv, delta, fp8, rope
-from unifops.reference.arrays import Arrays
+from unifops.reference.arrays import NO_NATIVES, Arrays, Natives
+
+
+def runner(maths: Callable[[Arrays, Any], Any], natives: Natives = NO_NATIVES) -> Callable[[Call, Any], Any]:
+    """An `Implementation.run` for code against the array API."""
+
+    def with_arrays(call: Call, arguments: Any) -> Any:
+        return maths(Arrays(call, natives), arguments)
+
+    return lambda call, arguments: call.framework.evaluate(with_arrays, call, arguments)
 
 
 def _reference(op: str, maths: Callable[[Arrays, Any], Any]) -> Implementation:
-    def run(call: Call, arguments: Any) -> Any:
-        with call.framework.full_precision(call.like):
-            return maths(Arrays(call), arguments)
-
-    return Implementation(op, "reference", run, priority=-100)
+    return Implementation(op, "reference", runner(maths), priority=-100)
 
 
 IMPLEMENTATIONS = (

@@ -1,6 +1,6 @@
 from unifops.arguments import Conv
 from unifops.plugin import Array
-from unifops.reference.arrays import Arrays, pad, take
+from unifops.reference.arrays import Arrays, aligned, pad, take
 from unifops.reference.sequences import Sequences
 
 
@@ -37,4 +37,7 @@ def causal_conv1d(arrays: Arrays, args: Conv) -> tuple[Array, Array]:
         negative = out < 0
         small = xp.exp(xp.where(negative, out, -out))  # never overflows, so neither does the gradient
         out = out * xp.where(negative, small, 1.0) / (1 + small)
-    return arrays.narrow(sequences.clear(out)), arrays.narrow(state)
+    state = arrays.narrow(state)
+    if args.state is not None and not (sequences.whole and time > 0):  # widening may have changed a NaN's bits
+        state = xp.where(aligned(sequences.counts > 0, state), state, args.state)
+    return arrays.narrow(sequences.clear(out)), state

@@ -13,20 +13,39 @@ so zero, negative and tiny ones are all exact.
 from unifops.arguments import Delta
 from unifops.plugin import Array
 from unifops.reference.arrays import Arrays, aligned, take
-from unifops.reference.sequences import Chunks, Sequences
+from unifops.reference.sequences import Chunks, Sequences, typical_length
 
 CHUNK = 64
 L2_EPSILON = 1e-6
 
 
 def gated_delta(arrays: Arrays, args: Delta) -> tuple[Array, Array]:
-    xp, tokens = arrays.xp, args.tokens
+    if not args.tokens.sequences:
+        out = arrays.zeros_from(args.v.shape, args.q, args.k, args.v, args.beta, args.gate)
+        return arrays.narrow(out), initial_state(arrays, args)
+    length, size = typical_length(args.tokens), CHUNK
+    while size > 1 and size // 2 >= length:
+        size //= 2
+    result: tuple[Array, Array] = arrays.framework.by_size(
+        length, lambda: _in_chunks(arrays, args, 1), lambda: _in_chunks(arrays, args, size)
+    )
+    return result
+
+
+def initial_state(arrays: Arrays, args: Delta) -> Array:
+    (_, _, heads, value_dim), key_dim = args.v.shape, args.q.shape[3]
+    return arrays.full((args.tokens.sequences, heads, key_dim, value_dim), 0) if args.state is None else args.state
+
+
+def normalised(arrays: Arrays, x: Array) -> Array:
+    return x / arrays.xp.sqrt(arrays.xp.sum(x * x, axis=-1, keepdims=True) + L2_EPSILON)
+
+
+def _in_chunks(arrays: Arrays, args: Delta, size: int) -> tuple[Array, Array]:
+    xp, tokens, state = arrays.xp, args.tokens, initial_state(arrays, args)
     (_, _, key_heads, key_dim), (_, _, heads, value_dim) = args.q.shape, args.v.shape
-    state = arrays.full((tokens.sequences, heads, key_dim, value_dim), 0) if args.state is None else args.state
-    if not tokens.sequences:
-        return xp.zeros_like(args.v), state
     sequences = Sequences(arrays, tokens)
-    chunks = Chunks(sequences, CHUNK)
+    chunks = Chunks(sequences, size)
 
     def by_head(x: Array, fill: float = 0.0) -> Array:
         """`(chunks, rows, key_heads, heads per key head, size, channels)`."""
@@ -40,7 +59,7 @@ def gated_delta(arrays: Arrays, args: Delta) -> tuple[Array, Array]:
     else:
         decay = xp.exp(by_head(args.gate)) if args.gate_is_log else by_head(args.gate, 1.0)
     if args.qk_l2norm:
-        q, k = (x / xp.sqrt(xp.sum(x * x, axis=-1, keepdims=True) + L2_EPSILON) for x in (q, k))
+        q, k = normalised(arrays, q), normalised(arrays, k)
     q = q * args.scale
 
     def advance(state: Array, q: Array, k: Array, v: Array, beta: Array, decay: Array) -> tuple[Array, tuple[Array]]:
@@ -54,12 +73,12 @@ def gated_delta(arrays: Arrays, args: Delta) -> tuple[Array, Array]:
     inputs = q, k, v, beta, decay
     if tokens.packed:
 
-        def advance_packed(state: Array, owner: Array, opens: Array, *chunk: Array) -> tuple[Array, tuple[Array, ...]]:
-            state, (out,) = advance(xp.where(opens, take(xp, initial, owner[None]), state), *chunk)
+        def advance_packed(state: Array, own: Array, opens: Array, *chunk: Array) -> tuple[Array, tuple[Array, ...]]:
+            state, (out,) = advance(xp.where(opens, own[None, ...], state), *chunk)
             return state, (out, state[0, ...])
 
         _, (out, states) = arrays.framework.scan(
-            advance_packed, initial[:1, ...], (chunks.owner, chunks.opens, *inputs)
+            advance_packed, initial[:1, ...], (take(xp, initial, chunks.owner), chunks.opens, *inputs)
         )
         final = take(xp, states, chunks.closing)
     else:
@@ -73,9 +92,10 @@ def gated_delta(arrays: Arrays, args: Delta) -> tuple[Array, Array]:
 def _interactions(arrays: Arrays, q: Array, k: Array, decay: Array) -> tuple[Array, Array, Array, Array]:
     """The lower triangles `k_i D_ij . k_j` and `q_i D_ij . k_j`, and the decays since the start and until the end."""
     xp = arrays.xp
-    if decay.shape[-1] > 1:
+    if not decay.shape[-1] <= 1:  # or if that is unknown
         both, since_start, until_end = _decayed_products(arrays, xp.stack((k, q)), k, decay)
-        return both[0, ...], both[1, ...], since_start, until_end
+        overlaps, reads = xp.unstack(both)
+        return overlaps, reads, since_start, until_end
     # One decay per head comes out of the dot products, which the heads of a group then share.
     ones = xp.ones_like(decay)
     decays, since_start, until_end = _decayed_products(arrays, ones, ones, decay)
@@ -97,7 +117,7 @@ def _decayed_products(arrays: Arrays, left: Array, right: Array, decay: Array) -
         blocks = _join_blocks(arrays, blocks, corner)
         since = xp.reshape(xp.concat((since_1, since_1[..., -1:, :] * since_2), axis=-2), decay.shape)
         until = xp.reshape(xp.concat((until_1 * since_2[..., -1:, :], until_2), axis=-2), decay.shape)
-    return blocks[..., 0, :, :], since, until
+    return xp.reshape(blocks, (*blocks.shape[:-3], size, size)), since, until
 
 
 def _unit_lower_inverse(arrays: Arrays, matrix: Array) -> Array:
@@ -121,14 +141,16 @@ def _unit_lower_inverse(arrays: Arrays, matrix: Array) -> Array:
 def _halves(arrays: Arrays, x: Array, span: int) -> tuple[Array, Array]:
     """The first and the second `span` rows of every block of twice as many."""
     x = arrays.xp.reshape(x, (*x.shape[:-2], x.shape[-2] // (2 * span), 2, span, x.shape[-1]))
-    return x[..., 0, :, :], x[..., 1, :, :]
+    first, second = arrays.xp.unstack(x, axis=-3)
+    return first, second
 
 
 def _join_blocks(arrays: Arrays, blocks: Array, corner: Array) -> Array:
     """Lower triangular blocks of twice the size, from neighbouring pairs and the corner below each pair."""
     xp = arrays.xp
-    top = xp.concat((blocks[..., ::2, :, :], xp.zeros_like(corner)), axis=-1)
-    return xp.concat((top, xp.concat((corner, blocks[..., 1::2, :, :]), axis=-1)), axis=-2)
+    first, second = xp.unstack(xp.reshape(blocks, (*corner.shape[:-2], 2, *corner.shape[-2:])), axis=-3)
+    top = xp.concat((first, xp.zeros_like(corner)), axis=-1)
+    return xp.concat((top, xp.concat((corner, second), axis=-1)), axis=-2)
 
 
 def _causal_product(arrays: Arrays, lower: Array, x: Array) -> Array:

@@ -31,7 +31,7 @@ def quantize(arrays: Arrays, args: Quantize) -> tuple[Array, Array]:
     if scales is None:
         maxima = xp.max(xp.where(finite, xp.abs(x), 0.0), axis=(-3, -1))
         scales = _scales_for(framework, maxima, format, args.pow2)
-    quotients = x / framework.stop_gradient(scales)[..., :, None, :, None]
+    quotients = xp.divide(x, framework.stop_gradient(scales)[..., :, None, :, None])
     codes = _from_blocks(framework, _encode(framework, quotients, finite, format), args.x.shape)
     dtype = format.code_dtype(framework)
     return codes if dtype == "uint8" else framework.reinterpret(codes, dtype), scales
@@ -61,8 +61,10 @@ def fake_quantize(arrays: Arrays, args: Quantize) -> Array:
 
 def _scales_for(framework: Framework, maxima: Array, format: Format, pow2: bool) -> Array:
     xp = framework.xp
-    # Dividing by an array: some frameworks turn division by a number into an inexact multiplication.
-    scales = xp.where(maxima > 0, xp.clip(maxima / xp.full_like(maxima, format.largest), SMALLEST_SCALE, None), 1.0)
+    # `divide`, and by an array: some frameworks turn division by a number into an inexact multiplication.
+    scales = xp.where(
+        maxima > 0, xp.clip(xp.divide(maxima, xp.full_like(maxima, format.largest)), SMALLEST_SCALE, None), 1.0
+    )
     if not pow2:
         return scales
     nearest = power_of_two(framework, xp.round(xp.log2(scales)))

@@ -1,45 +1,59 @@
+import math
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
 from unifops.arguments import ApplyRope, Rotation
 from unifops.padding import Tokens
 from unifops.plugin import Array, HostArray
 from unifops.reference.arrays import Arrays, cast, take
-from unifops.reference.sequences import Sequences
+from unifops.reference.sequences import Sequences, never_empty
 from unifops.rotary import RopeTable
 from unifops.rotary.spectrum import Spectrum
 
 
 def apply_rope(arrays: Arrays, args: ApplyRope) -> Array:
     batch, time = args.x.shape[:2]
-    sequences = Sequences(arrays, Tokens(batch, time, batch))
-    table = angles(sequences, args.rotation, arrays.arange(time)[None, :])
-    return arrays.narrow(rotate(arrays, arrays.widen(args.x), table))
+    rotate = rotator(Sequences(arrays, Tokens(batch, time, batch)), args.rotation, arrays.arange(time)[None, :])
+    return arrays.narrow(rotate(arrays.widen(args.x)))
 
 
-def rotate(arrays: Arrays, x: Array, table: RopeTable) -> Array:
-    xp, pairs = arrays.xp, table.cos.shape[-1]
-    cos, sin = table.cos[:, :, None, :], table.sin[:, :, None, :]
-    turning, still = x[..., : 2 * pairs], x[..., 2 * pairs :] if 2 * pairs < x.shape[-1] else x[..., :0]
-    a, b = (
-        (turning[..., ::2], turning[..., 1::2]) if table.interleaved else (turning[..., :pairs], turning[..., pairs:])
-    )
-    turned = xp.stack((a * cos - b * sin, b * cos + a * sin), axis=-1 if table.interleaved else -2)
-    turned = xp.reshape(turned, turning.shape)
-    return xp.concat((turned, still), axis=-1) if still.shape[-1] else turned
-
-
-def angles(sequences: Sequences, rotation: Rotation, default_positions: Array) -> RopeTable:
-    """Every token's cos and sin, in the dtype of sums."""
+def rotator(sequences: Sequences, rotation: Rotation, default_positions: Array) -> Callable[[Array], Array]:
+    """The function that rotates `(batch, time, heads, dim)` by every token's angles."""
     arrays, rope = sequences.arrays, rotation.rope
+    xp, turn = arrays.xp, arrays.natives.turn
     if isinstance(rope, RopeTable):
-        cos, sin = rope.cos, rope.sin
+        cos, sin = (sequences.clear(arrays.widen(each)) for each in (rope.cos, rope.sin))
     else:
         positions = default_positions[None, ...] if rotation.positions is None else arrays.here(rotation.positions)
         lengths = None if rope.spectrum.context is None else _lengths(sequences, positions)
-        cos, sin = _cos_and_sin(arrays, rope.spectrum, positions, lengths)
-    return RopeTable(sequences.clear(arrays.widen(cos)), sequences.clear(arrays.widen(sin)), rope.interleaved)
+        # Angles need float64: in float32, position 1,000,000 is off by a twentieth of a radian.
+        with arrays.framework.with_float64():
+            radians, magnitude = _radians(arrays, rope.spectrum, positions, lengths), rope.spectrum.magnitude
+            if turn and magnitude == 1:
+                radians = cast(xp, radians - xp.round(radians / math.tau) * math.tau, arrays.wide)
+                return lambda x: _leading(arrays, x, rope.dim, lambda part: turn(part, radians, rope.interleaved))
+            waves = [wave(radians) if magnitude == 1 else wave(radians) * magnitude for wave in (xp.cos, xp.sin)]
+            cos, sin = (xp.asarray(cast(xp, each, arrays.wide), device=arrays.device) for each in waves)
+    table, rotate = RopeTable(cos, sin, rope.interleaved), arrays.natives.rotate or partial(_rotate, xp)
+    return lambda x: _leading(arrays, x, 2 * cos.shape[-1], lambda part: rotate(part, table))
 
 
-def _cos_and_sin(arrays: Arrays, spectrum: Spectrum, positions: Array, lengths: Array | None) -> tuple[Array, Array]:
-    """Angles need float64: in float32, position 1,000,000 is off by a twentieth of a radian."""
+def _leading(arrays: Arrays, x: Array, dim: int, change: Callable[[Array], Array]) -> Array:
+    if dim == x.shape[-1]:
+        return change(x)
+    return arrays.xp.reshape(arrays.xp.concat((change(x[..., :dim]), x[..., dim:]), axis=-1), x.shape)
+
+
+def _rotate(xp: Any, x: Array, table: RopeTable) -> Array:
+    cos, sin, pairs = table.cos[:, :, None, :], table.sin[:, :, None, :], table.cos.shape[-1]
+    axis = -1 if table.interleaved else -2
+    both = xp.reshape(x, (*x.shape[:-1], pairs, 2) if table.interleaved else (*x.shape[:-1], 2, pairs))
+    a, b = (both[..., 0], both[..., 1]) if table.interleaved else (both[..., 0, :], both[..., 1, :])
+    return xp.reshape(xp.stack((a * cos - b * sin, b * cos + a * sin), axis=axis), x.shape)
+
+
+def _radians(arrays: Arrays, spectrum: Spectrum, positions: Array, lengths: Array | None) -> Array:
     framework, xp = arrays.framework, arrays.xp
     device = arrays.device if framework.has_float64(arrays.device) else framework.cpu
 
@@ -47,15 +61,13 @@ def _cos_and_sin(arrays: Arrays, spectrum: Spectrum, positions: Array, lengths: 
         return framework.from_numpy(values, device)
 
     positions = xp.astype(xp.asarray(positions, device=device), xp.float64)
-    if positions.shape[0] > 1 and spectrum.axes is not None:
+    if not positions.shape[0] <= 1 and spectrum.axes is not None:
         positions = take(xp, positions, constant(spectrum.axes))
     if lengths is None:
         frequencies = constant(spectrum.frequencies)
     else:
         frequencies = spectrum.at_lengths(xp, constant, xp.asarray(lengths, device=device)[..., None])
-    radians = xp.moveaxis(positions, 0, -1) * frequencies
-    cos, sin = (cast(xp, wave(radians) * spectrum.magnitude, arrays.wide) for wave in (xp.cos, xp.sin))
-    return xp.asarray(cos, device=arrays.device), xp.asarray(sin, device=arrays.device)
+    return xp.moveaxis(positions, 0, -1) * frequencies
 
 
 def _lengths(sequences: Sequences, positions: Array) -> Array:
@@ -70,4 +82,6 @@ def _lengths(sequences: Sequences, positions: Array) -> Array:
     by_length = xp.argsort(lengths[0, :])
     owners = xp.where(sequences.real, sequences.owner, tokens.sequences)[0, :]
     ascending = take(xp, lengths[0, :], take(xp, by_length, xp.argsort(take(xp, owners, by_length), stable=True)))
-    return sequences.per_token(take(xp, ascending, xp.clip(sequences.starts[1:] - 1, 0, None)))
+    return sequences.per_token(
+        take(xp, never_empty(sequences.arrays, ascending), xp.clip(sequences.starts[1:] - 1, 0, None))
+    )

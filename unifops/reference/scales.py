@@ -25,7 +25,7 @@ def decode_scales(framework: Framework, scales: Array, count: int) -> Array:
         return cast(xp, scales, xp.float32)
     if dtype != "int32":
         return look_up(framework, _E8M0_VALUES, as_bytes(framework, scales))
-    fields = xp.stack([(scales >> shift) & 0xFF for shift in (0, 8, 16, 24)], axis=-1)
+    fields = xp.stack([xp.bitwise_and(scales >> shift, 0xFF) for shift in (0, 8, 16, 24)], axis=-1)
     return look_up(framework, _E8M0_VALUES, xp.reshape(fields, (*scales.shape[:-1], 4 * scales.shape[-1]))[..., :count])
 
 

@@ -1,8 +1,17 @@
 """The reference's ways to get at real tokens. Shapes never depend on values, so all of it can be traced."""
 
+import numpy as np
+
+from unifops.checks import on_host
 from unifops.padding import Tokens
 from unifops.plugin import Array
 from unifops.reference.arrays import Arrays, aligned, pad, take
+from unifops.sizes import larger
+
+
+def never_empty(arrays: Arrays, x: Array) -> Array:
+    """`x`, with a row of zeros to take from if it may have none."""
+    return x if x.shape[0] > 0 else pad(arrays.framework, x, 0, x.shape[0] + 1)
 
 
 class Sequences:
@@ -28,16 +37,16 @@ class Sequences:
         place = xp.reshape(place, (batch, time))
         self.real = place < self.starts[-1]
         if tokens.packed:
-            self.owner = xp.clip(xp.searchsorted(self.starts, place, side="right"), 1, max(count, 1)) - 1
+            self.owner = xp.clip(xp.searchsorted(self.starts, place, side="right"), 1, larger(count, 1)) - 1
         else:
             self.owner = xp.broadcast_to(arrays.arange(batch)[:, None], (batch, time))
         self.rank = place - self.per_token(self.starts)
 
     def per_token(self, values: Array) -> Array:
         """For each position, the entry of `values` that belongs to its sequence."""
-        if not values.shape[0]:  # packing with no sequence at all
-            values = pad(self.arrays.framework, values, 0, 1)
-        return take(self.arrays.xp, values, self.owner)
+        if not self.tokens.packed:
+            return self.arrays.xp.broadcast_to(values[: self.tokens.batch, None], self.owner.shape)
+        return take(self.arrays.xp, never_empty(self.arrays, values), self.owner)
 
     def clear(self, x: Array, fill: float = 0.0) -> Array:
         """`x` with `fill` at padding. Multiplying would not do: NaN times zero is NaN."""
@@ -46,10 +55,15 @@ class Sequences:
     def gather(self, x: Array, owner: Array, rank: Array) -> Array:
         """The tokens of `x` with these sequences and ranks. A rank out of range gives any token."""
         xp, size = self.arrays.xp, self.tokens.batch * self.tokens.time
-        place = take(xp, self.starts, owner) + rank
-        if not size:
-            return xp.zeros((*place.shape, *x.shape[2:]), dtype=x.dtype, device=self.arrays.device)
-        return take(xp, xp.reshape(x, (size, *x.shape[2:])), take(xp, self.order, xp.clip(place, 0, size - 1)))
+        place = xp.clip(take(xp, self.starts, owner) + rank, 0, larger(size - 1, 0))
+        place = place if self.whole else take(xp, never_empty(self.arrays, self.order), place)
+        return take(xp, never_empty(self.arrays, xp.reshape(x, (size, *x.shape[2:]))), place)
+
+
+def typical_length(tokens: Tokens) -> int:
+    if tokens.packed and on_host(tokens.starts):
+        return int(tokens.starts[-1]) // max(int(np.count_nonzero(tokens.counts())), 1)
+    return tokens.time // tokens.sequences if tokens.packed else tokens.time
 
 
 class Chunks:
@@ -60,16 +74,13 @@ class Chunks:
     gives each sequence's last chunk. Packing needs at least one sequence.
     """
 
-    def __init__(self, sequences: Sequences, largest: int) -> None:
+    def __init__(self, sequences: Sequences, size: int) -> None:
         arrays, tokens = sequences.arrays, sequences.tokens
-        xp = arrays.xp
-        self.sequences, self.size = sequences, 1
-        typical = tokens.time // tokens.sequences if tokens.packed else tokens.time
-        while self.size < min(typical, largest):
-            self.size *= 2
-        self.count = max(1, -(-tokens.time // self.size))
+        xp, self.sequences, self.size = arrays.xp, sequences, size
+        self.count = larger(1, -(-tokens.time // self.size))
         if tokens.packed:
-            self.count += tokens.sequences - 1
+            filled = int(np.count_nonzero(tokens.counts())) if on_host(tokens.starts) else tokens.sequences
+            self.count += larger(filled - 1, 0)
             firsts = xp.cumulative_sum((sequences.counts + self.size - 1) // self.size, include_initial=True)
             chunk = arrays.arange(self.count)
             self.owner = xp.clip(xp.searchsorted(firsts, chunk, side="right"), 1, tokens.sequences) - 1
@@ -93,5 +104,5 @@ class Chunks:
         """The inverse of `split`, with zeros at padding."""
         sequences = self.sequences
         xp, (batch, time, _, packed, *_) = sequences.arrays.xp, sequences.tokens
-        x = xp.reshape(xp.moveaxis(x, 0, 1), (batch, self.count * self.size, *x.shape[3:]))
+        x = xp.reshape(xp.moveaxis(x, 0, 1), (batch, x.shape[0] * self.size, *x.shape[3:]))
         return sequences.clear(take(xp, x[0, ...], self._places) if packed else x[:, :time, ...])

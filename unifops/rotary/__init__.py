@@ -5,6 +5,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from unifops.checks import Checker
 from unifops.plugin import Array
 from unifops.rotary.config import read_config
@@ -28,8 +30,9 @@ class Rope:
     dim: int
     base: float = 10000.0
     interleaved: bool = False
-    scaling: Mapping[str, Any] | None = field(default=None, hash=False)
+    scaling: Mapping[str, Any] | None = field(default=None, compare=False)
     spectrum: Spectrum = field(init=False, repr=False, compare=False)
+    _identity: tuple[Any, ...] = field(init=False, repr=False)  # the spectrum, in a form that compares and hashes
 
     def __post_init__(self) -> None:
         check = Checker("Rope")
@@ -39,12 +42,14 @@ class Rope:
         if not isinstance(self.scaling, Mapping | None):
             raise check.wrong_type("scaling", "a dict like transformers' rope_parameters", type(self.scaling).__name__)
         scaling = None if self.scaling is None else copy.deepcopy(dict(self.scaling))
+        spectrum = read_scaling(dim, base, scaling or {})
         vars(self).update(
             dim=dim,
             base=base,
             interleaved=check.flag("interleaved", self.interleaved),
             scaling=scaling,
-            spectrum=read_scaling(dim, base, scaling or {}),
+            spectrum=spectrum,
+            _identity=tuple(part.tobytes() if isinstance(part, np.ndarray) else part for part in spectrum),
         )
 
     @classmethod
@@ -54,8 +59,8 @@ class Rope:
         Args:
             config: A multimodal config gives the embedding of its text model.
             layer_type: Needed when the config has one embedding per type of layer.
-            interleaved: Configs rarely state the pairing. It is known for transformers' own text models, and is
-                otherwise taken to be halves; this overrides it.
+            interleaved: Configs rarely state the pairing. It is looked up by `model_type`, and is otherwise taken
+                to be halves; this overrides it.
         """
         dim, base, adjacent, scaling = read_config(config, layer_type)
         return cls(dim, base, adjacent if interleaved is None else interleaved, scaling)

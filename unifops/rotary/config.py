@@ -12,8 +12,11 @@ from unifops.rotary.spectrum import interleaved_axes, scaling_type
 _ADJACENT_PAIRS = {
     *("codegen", "gptj", "cohere", "cohere2", "cohere2_moe", "ernie4_5", "ernie4_5_moe", "helium", "llama4"),
     *("glm", "glm4", "glm4v", "glm_ocr", "glm4_moe_lite", "glm_moe_dsa", "longcat_flash", "mistral4", "youtu"),
-    *("deepseek_v2", "deepseek_v3", "deepseek_v32", "deepseek_v4"),
+    *("deepseek_v2", "deepseek_v3", "deepseek_v32", "deepseek_v4", "mistral_large4", "dots3_note", "axk2", "ergo"),
+    *("bailing_hybrid", "hy_v4", "hy_v4_vl", "moonshine", "moonshine_streaming"),
+    *("blt_global_transformer", "blt_local_decoder", "blt_local_encoder", "blt_patcher"),
 }
+_INEXPRESSIBLE = {"nanochat", "ernie4_5_vl_moe", "minimax_m3_vl"}
 _INTERLEAVED_SECTIONS = {
     **dict.fromkeys(("qwen3_5", "qwen3_5_moe", "qwen4", "qwen4_moe", "qwen4_exp"), (11, 11, 10)),
     **dict.fromkeys(("qwen3_vl", "qwen3_vl_moe", "qwen3_omni_moe"), (24, 20, 20)),
@@ -31,6 +34,8 @@ def read_config(config: Any, layer_type: str | None) -> tuple[int, float, bool, 
     check = Checker("Rope.from_config")
     config = _field(config, "text_config") or config
     model = str(_field(config, "model_type")).removesuffix("_text")
+    if model in _INEXPRESSIBLE:
+        raise check.wrong_value("model_type", "one whose config describes its rotation (a RopeTable suits any)", model)
     scaling = _parameters(check, config, layer_type)
     if layer_type is not None and getattr(config, "is_heterogeneous", False):
         config = config.per_layer_config[layer_type]

@@ -43,7 +43,7 @@ from unifops.cpu.target import LANES, STRIP
 from unifops.reference.delta import L2_EPSILON
 
 _BLOCK = 16
-_OWED_RANGE = 2.0**20
+_OWED_RANGE = 2.0**10
 
 
 class Inputs(NamedTuple):

@@ -128,7 +128,9 @@ def append(
     """Put the real tokens' rotated keys and their values after the `lengths` that the old cache holds."""
     sequences, heads, capacity, dim = keys.shape
     turn, key = new_turn(worker, angles), scratch(worker, dim)
-    blocks = ceil_div(capacity, _SLOTS) if keys.address != old_keys.address else 0
+    blocks = (
+        ceil_div(capacity, _SLOTS) if keys.address != old_keys.address or values.address != old_values.address else 0
+    )
     for task in tasks(worker, sequences * heads * blocks):
         number, head, first = task // (heads * blocks), task // blocks % heads, task % blocks * _SLOTS
         length, count = integer_at(row(lengths), number), sequence_at(tokens, number).count

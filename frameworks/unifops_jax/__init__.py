@@ -1,0 +1,5 @@
+"""The JAX plugin."""
+
+from unifops_jax.framework import JAX
+
+__all__ = ["JAX"]

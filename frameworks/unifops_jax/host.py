@@ -1,0 +1,48 @@
+"""Lends JAX's CPU arrays to the kernels: at once in an eager call, and through a callback under a transformation."""
+
+import functools
+import itertools
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import numpy as np
+
+from unifops.plugin import Buffer, Call, HostBridge
+from unifops_jax import staging
+from unifops_numpy import aligned_empty
+
+_WORTH_RECLAIMING = 1 << 12  # bytes
+
+# XLA reuses the memory only if nothing else can see it, and after all that reads it has run.
+_handed_over = jax.jit(lambda array: array, donate_argnums=0)
+
+
+@functools.lru_cache(256)
+def _row_major(shape: tuple[int, ...]) -> tuple[int, ...]:
+    return tuple(itertools.accumulate(shape[:0:-1], operator.mul, initial=1))[: len(shape)][::-1]
+
+
+class JaxHost(HostBridge):
+    def address(self, array: jax.Array) -> int:
+        return array.block_until_ready().unsafe_buffer_pointer()
+
+    def buffer(self, array: jax.Array) -> Buffer:
+        return self.address(array), array.dtype.name, array.shape, _row_major(array.shape), array.dtype.itemsize
+
+    def allocator(self, shape: tuple[int, ...], dtype: str) -> Callable[[], jax.Array]:
+        def allocate() -> jax.Array:
+            with jax.ensure_compile_time_eval():  # constants inside a traced function are still worked on at once
+                return jax.device_put(aligned_empty(shape, np.dtype(dtype)), may_alias=True)  # type: ignore[no-any-return]
+
+        return allocate
+
+    def reclaim(self, donated: jax.Array) -> jax.Array | None:
+        return None
+
+    def defers(self, call: Call) -> bool:
+        return jax.device_count() == 1  # a callback would gather sharded arrays onto one device
+
+    def defer(self, call: Call, arguments: Any) -> Any:
+        return staging.staged(call, arguments)

@@ -1,0 +1,5 @@
+"""The MLX plugin."""
+
+from unifops_mlx.framework import MLX
+
+__all__ = ["MLX"]

@@ -1,0 +1,59 @@
+"""What the ops need to know about MLX."""
+
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
+from typing import Any
+
+import ml_dtypes
+import mlx.core as mx
+import numpy as np
+
+from unifops.plugin import Framework, HostArray
+from unifops_mlx import fast, namespace
+from unifops_mlx.host import MLX_DTYPES, MlxHost
+
+
+def _traced(arrays: Sequence[mx.array]) -> bool:
+    """MLX has no flag for this. `mx.eval` would miss `mx.grad`, under which a kernel's gradient is silently zero."""
+    try:
+        mx.async_eval([mx.stop_gradient(array) for array in arrays])
+    except ValueError:
+        return True
+    return False
+
+
+class MLX(Framework):
+    name = "mlx"
+    version = mx.__version__  # type: ignore[attr-defined]
+    xp = namespace.xp
+    dtypes = MLX_DTYPES
+    host = MlxHost()
+    overrides = fast.IMPLEMENTATIONS
+
+    def owns(self, cls: type) -> bool:
+        return issubclass(cls, mx.array)
+
+    def describe(self, arrays: Sequence[mx.array]) -> tuple[str, bool, bool]:
+        if mx.default_device().type == mx.gpu:
+            return "gpu", False, True  # asking would start evaluation, and cut the lazy graph short
+        return "cpu", False, _traced(arrays)
+
+    def readable(self, array: mx.array) -> bool:
+        return not _traced([array])
+
+    def device(self, array: mx.array) -> None:
+        """Memory is unified."""
+
+    def from_numpy(self, array: HostArray, device: Any = None) -> mx.array:
+        return mx.array(np.asarray(array, order="C"), dtype=MLX_DTYPES[array.dtype.name])
+
+    def to_numpy(self, array: mx.array) -> HostArray:
+        if array.dtype == mx.bfloat16:
+            return np.asarray(array.view(mx.uint16)).view(ml_dtypes.bfloat16)
+        return np.asarray(array)
+
+    def with_float64(self) -> AbstractContextManager[object]:
+        return mx.stream(mx.cpu)
+
+    def stop_gradient(self, array: mx.array) -> mx.array:
+        return mx.stop_gradient(array)

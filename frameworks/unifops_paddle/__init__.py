@@ -1,0 +1,5 @@
+"""The Paddle plugin."""
+
+from unifops_paddle.framework import Paddle
+
+__all__ = ["Paddle"]

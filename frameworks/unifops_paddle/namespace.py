@@ -1,0 +1,61 @@
+"""Paddle, where it departs from the array API."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import paddle
+from paddle import Tensor
+
+from unifops.plugin import namespace
+
+_UNSUPPORTED = paddle.bfloat16, paddle.float16  # by most CPU kernels
+
+
+def _reduction(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    return lambda x, axis=None, keepdims=False: function(x, axis=axis, keepdim=keepdims)
+
+
+def _asarray(x: Any, device: Any = None) -> Tensor:
+    return x if isinstance(x, Tensor) else paddle.to_tensor(x, place=device)
+
+
+def _where(condition: Tensor, chosen: Any, otherwise: Any) -> Tensor:
+    """Paddle would make numbers float64."""
+    dtype = next((each.dtype for each in (chosen, otherwise) if isinstance(each, Tensor)), paddle.float32)
+    a, b = (each if isinstance(each, Tensor) else paddle.full([], each, dtype) for each in (chosen, otherwise))
+    if a.dtype in _UNSUPPORTED:
+        return _where(condition, a.astype("float32"), b.astype("float32")).astype(a.dtype)
+    return paddle.where(condition, a, b)
+
+
+def _take(x: Tensor, indices: Tensor, axis: int) -> Tensor:
+    if x.dtype in _UNSUPPORTED:
+        return _take(x.astype("float32"), indices, axis).astype(x.dtype)
+    return paddle.gather(x, indices, axis)
+
+
+def _cumulative_sum(x: Tensor, axis: int = 0, include_initial: bool = False) -> Tensor:
+    return paddle.cumsum(paddle.concat([x.new_zeros([1]), x]) if include_initial else x, axis)
+
+
+def _reshape(x: Tensor, shape: Sequence[int]) -> Tensor:
+    return paddle.reshape(x, list(shape))
+
+
+xp = namespace(
+    paddle,
+    all=_reduction(paddle.all),
+    argsort=lambda x, stable=True: paddle.argsort(x.astype("int64"), stable=True),
+    asarray=_asarray,
+    astype=paddle.cast,
+    bitwise_and=lambda x, bits: x & paddle.full([], bits, x.dtype),
+    cumulative_sum=_cumulative_sum,
+    max=_reduction(paddle.amax),
+    reshape=_reshape,
+    searchsorted=lambda edges, x, side: paddle.searchsorted(edges, x, right=side == "right"),
+    signbit=lambda x: x.view(paddle.int32) < 0,
+    sum=_reduction(paddle.sum),
+    take=_take,
+    unstack=lambda x, axis=0: paddle.unbind(x, axis),
+    where=_where,
+)

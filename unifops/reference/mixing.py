@@ -1,0 +1,138 @@
+"""Softmax over keys, one block of queries at a time, so that no array has time x time elements."""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+
+from unifops.arguments import Scoring
+from unifops.checks import on_host
+from unifops.plugin import Array
+from unifops.reference.arrays import Arrays, take
+from unifops.reference.sequences import Chunks, Sequences, typical_length
+from unifops.sizes import larger, smaller
+
+QUERY_BLOCK = 128
+_BLOCKS_WORTH_KEEPING = 4  # past this, the backward pass computes the scores again instead of storing them
+
+
+class Keys(NamedTuple):
+    """Each part is `(sequences, key_heads or 1, keys, channels)`.
+
+    `ranks` counts real keys, and is -1 for one that is not. `spoilt`, if given, marks keys that were not finite.
+    """
+
+    k: Array
+    v: Array
+    ranks: Array
+    spoilt: Array | None = None
+
+
+def attend(queries: Sequences, q: Array, ranks: Array, keys: Keys, scoring: Scoring, attn_mask: Array | None) -> Array:
+    """With a window and no `attn_mask`, each sequence's real keys must come first."""
+    arrays, tokens = queries.arrays, queries.tokens
+    xp, (_, _, count, value_dim) = arrays.xp, keys.v.shape
+    if not (tokens.sequences and count):
+        return arrays.zeros_from((*q.shape[:3], value_dim), q, keys.k, keys.v, scoring.sinks)
+    chunks = Chunks(queries, larger(smaller(typical_length(tokens), QUERY_BLOCK), 1))
+    guarded = not arrays.surely_finite(keys.k, keys.v)
+    keys = _set_aside(arrays, keys) if guarded else keys
+    mix = _mix_natively if arrays.natives.attend else _mix
+
+    def block(keys: Keys, q: Array, ranks: Array, allowed: Array | None = None) -> Array:
+        if scoring.window is not None and allowed is None:
+            keys = _in_reach(arrays, keys, ranks, scoring.window)
+        seen, bias = _visible(ranks[:, None, :, None], keys.ranks.mT, scoring), None
+        if allowed is not None:
+            bias = None if allowed.dtype == xp.bool else arrays.widen(allowed[:, None, :, :])
+            seen = seen & (allowed[:, None, :, :] if bias is None else bias != -math.inf)
+        out = mix(arrays, xp.moveaxis(q, 1, 2), keys, seen, bias, scoring)
+        return xp.moveaxis(_put_back(arrays, out, keys, seen) if guarded else out, 1, 2)
+
+    if (arrays.call.needs_grad or arrays.call.traced) and not chunks.count <= _BLOCKS_WORTH_KEEPING:
+        block = arrays.framework.recompute(block)
+    inputs = [chunks.split(q), chunks.split(ranks, -1)]
+    if attn_mask is not None:
+        hidden = False if attn_mask.dtype == xp.bool else -math.inf
+        inputs.append(chunks.split(xp.broadcast_to(attn_mask[:, 0, :, :], (*q.shape[:2], count)), hidden))
+
+    if tokens.packed and on_host(tokens.starts) and not arrays.call.traced:
+        # Taking a sequence's keys in every block would make the backward pass quadratic in the sequences.
+        parts = [[None] * tokens.sequences if part is None else xp.unstack(part) for part in keys]
+        own = [Keys(*(None if part is None else part[None, ...] for part in each)) for each in zip(*parts, strict=True)]
+        owners = np.repeat(np.arange(tokens.sequences), -(-tokens.counts() // chunks.size)).tolist() or [0]
+        used = [block(own[owner], *slices) for owner, *slices in zip(owners, *map(xp.unstack, inputs), strict=False)]
+        return chunks.join(xp.stack(used))
+
+    def step(carry: Array, *slices: Array) -> tuple[Array, tuple[Array]]:
+        if not tokens.packed:
+            return carry, (block(keys, *slices),)
+        own = Keys(*(None if part is None else take(xp, part, slices[-1][None]) for part in keys))
+        return carry, (block(own, *slices[:-1]),)
+
+    _, (out,) = arrays.framework.scan(step, arrays.full((), 0), [*inputs, chunks.owner] if tokens.packed else inputs)
+    return chunks.join(out)
+
+
+def _set_aside(arrays: Arrays, keys: Keys) -> Keys:
+    """A hidden key has weight 0, but 0 times NaN is NaN. So bad values become flags, which are mixed as values are."""
+    xp = arrays.xp
+    good_k, good_v = xp.isfinite(keys.k), xp.isfinite(keys.v)
+    v = xp.concat((xp.where(good_v, keys.v, 0.0), arrays.widen(~good_v)), axis=-1)
+    return Keys(xp.where(good_k, keys.k, 0.0), v, keys.ranks, arrays.widen(~xp.all(good_k, axis=-1, keepdims=True)))
+
+
+def _put_back(arrays: Arrays, out: Array, keys: Keys, seen: Array) -> Array:
+    xp, (batch, heads, size, channels), key_heads = arrays.xp, out.shape, keys.k.shape[1]
+    out, flags = xp.unstack(xp.reshape(out, (batch, key_heads, heads // key_heads, size, 2, channels // 2)), axis=4)
+    met = (arrays.widen(seen) @ keys.spoilt)[:, :, None, :, :]
+    return xp.reshape(xp.where(flags + met > 0, math.nan, out), (batch, heads, size, channels // 2))
+
+
+def _in_reach(arrays: Arrays, keys: Keys, ranks: Array, window: int) -> Keys:
+    """Just the keys that a window lets a block of queries see."""
+    xp, (rows, _, count, _) = arrays.xp, keys.k.shape
+    if (span := ranks.shape[1] + window - 1) >= count:
+        return keys
+    span = smaller(span, count)
+    slots = xp.clip(xp.max(ranks, axis=1) + 1 - span, 0, count - span)[:, None, None] + arrays.arange(span)
+
+    def near(part: Array) -> Array:
+        lines = rows * part.shape[1]
+        starts = xp.reshape(arrays.arange(lines) * count, (rows, part.shape[1], 1))
+        return take(xp, xp.reshape(part, (lines * count, part.shape[3])), starts + slots)
+
+    return Keys(*(None if part is None else near(part) for part in keys))
+
+
+def _visible(query_ranks: Array, key_ranks: Array, scoring: Scoring) -> Array:
+    seen = (key_ranks >= 0) & (key_ranks <= query_ranks) if scoring.causal else key_ranks >= 0
+    return seen if scoring.window is None else seen & (query_ranks - key_ranks < scoring.window)
+
+
+def _mix(arrays: Arrays, q: Array, keys: Keys, seen: Array, bias: Array | None, scoring: Scoring) -> Array:
+    """Heads come before time. `seen` and `bias` are `(batch, 1, queries, keys)`."""
+    xp, (batch, heads, size, dim), (_, key_heads, count, value_dim) = arrays.xp, q.shape, keys.v.shape
+    folded = batch, key_heads, heads // key_heads * size
+    scores = xp.reshape(xp.reshape(q * scoring.scale, (*folded, dim)) @ keys.k.mT, (batch, heads, size, count))
+    if scoring.softcap is not None:
+        scores = scoring.softcap * xp.tanh(scores / scoring.softcap)
+    scores = xp.where(seen, scores if bias is None else scores + bias, -math.inf)
+
+    sinks = None if scoring.sinks is None else arrays.widen(scoring.sinks)[:, None, None]
+    top = xp.max(scores, axis=-1, keepdims=True)
+    top = top if sinks is None else xp.maximum(top, sinks)
+    top = arrays.framework.stop_gradient(xp.where(top == -math.inf, 0.0, top))
+    weights = xp.exp(scores - top)
+    total = xp.sum(weights, axis=-1, keepdims=True)
+    total = total if sinks is None else total + xp.exp(sinks - top)
+    out = xp.reshape(xp.reshape(weights, (*folded, count)) @ keys.v, (batch, heads, size, value_dim))
+    return out / xp.where(total == 0, 1.0, total)
+
+
+def _mix_natively(arrays: Arrays, q: Array, keys: Keys, seen: Array, bias: Array | None, scoring: Scoring) -> Array:
+    xp, native = arrays.xp, arrays.natives.attend
+    assert native is not None
+    blind = xp.all(~seen, axis=-1, keepdims=True)
+    mask = xp.where(blind, 0.0, xp.where(seen, arrays.full((), 0) if bias is None else bias, -math.inf))
+    return xp.where(blind, 0.0, native(q, keys.k, keys.v, mask, scoring))

@@ -1,0 +1,87 @@
+"""The framework that ops see while their arguments are `Symbol`s."""
+
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any
+
+from unifops.plugin import Array, Framework, HostArray, Step
+from unifops.sizes import Axis, Size, value_of
+from unifops.symbolic.namespace import Namespace
+from unifops.symbolic.symbol import Graph, Symbol
+
+
+def map_leaves(function: Callable[[Any], Any], tree: Any) -> Any:
+    """Apply `function` to all that is in these tuples, named tuples and dicts."""
+    if isinstance(tree, dict):
+        return {name: map_leaves(function, part) for name, part in tree.items()}
+    if isinstance(tree, tuple):
+        return getattr(tree, "_make", tuple)(map_leaves(function, part) for part in tree)
+    return function(tree)
+
+
+class Symbolic(Framework):
+    """Stands in for `outer` during one call."""
+
+    def __init__(self, outer: Framework, graph: Graph) -> None:
+        self.name, self.version, self.overrides = outer.name, outer.version, outer.overrides
+        self.dtypes, self.xp, self.graph = {name: name for name in outer.dtypes}, Namespace(graph), graph
+        self._axes: dict[Hashable, Size] = {}
+        graph.framework = self
+        super().__init__()
+
+    def symbol(
+        self, raw: Any, dtype: str, shape: Sequence[int | str | None], values: HostArray | None = None
+    ) -> Symbol:
+        """Wrap an argument. An unknown size is None, or a name that all axes of that size share."""
+
+        def unknown(name: Hashable, axis: int) -> Size:
+            size = Size({Axis(lambda: result.derived(self.graph.size(result, axis), (), "int64")): 1})
+            return self._axes.setdefault(name or object(), size)
+
+        sizes = [size if isinstance(size, int) else unknown(size, axis) for axis, size in enumerate(shape)]
+        result = Symbol(self.graph, raw, dtype, sizes, values)
+        return result
+
+    def owns(self, cls: type) -> bool:
+        return cls is Symbol
+
+    def describe(self, arrays: Sequence[Array]) -> tuple[str, bool, bool]:
+        return "graph", False, True
+
+    def readable(self, array: Symbol) -> bool:
+        return array.values is not None
+
+    def traces_python(self) -> bool:
+        return bool(self._axes)  # no value can be checked against a size that is unknown
+
+    def from_numpy(self, array: HostArray, device: Any = None) -> Array:
+        return self.xp.asarray(array)
+
+    def to_numpy(self, array: Symbol) -> HostArray:
+        assert array.values is not None
+        return array.values
+
+    def scan(self, step: Step, carry: Symbol, inputs: Sequence[Symbol]) -> tuple[Array, tuple[Array, ...]]:
+        if inputs[0].shape[0] == 1:
+            return super().scan(step, carry, inputs)
+        outputs: list[Symbol] = []
+
+        def flat_step(state: Any, *slices: Any) -> Sequence[Symbol]:
+            wrapped = (x.derived(raw, x.shape[1:]) for x, raw in zip(inputs, slices, strict=True))
+            following, outputs[:] = step(carry.derived(state), *wrapped)
+            return following, *outputs
+
+        last, *stacks = self.graph.scan(flat_step, carry, inputs)
+        stacked = (x.derived(raw, (inputs[0].shape[0], *x.shape)) for x, raw in zip(outputs, stacks, strict=True))
+        return carry.derived(last), tuple(stacked)
+
+    def by_size(self, size: Any, for_one: Callable[[], Any], for_more: Callable[[], Any]) -> Any:
+        if not isinstance(size, Size):
+            return super().by_size(size, for_one, for_more)
+        models: list[Symbol] = []
+
+        def general() -> Sequence[Symbol]:
+            models[:] = for_more()
+            return models
+
+        raws = self.graph.branch(value_of(size) <= 1, for_one, general)
+        return tuple(model.derived(raw) for model, raw in zip(models, raws, strict=True))
