@@ -2,12 +2,23 @@
 
 import functools
 from collections.abc import Callable
+from types import SimpleNamespace
 from typing import ParamSpec, TypeVar
 
-from unifops.registry import framework_of
+from unifops.registry import framework_of, imported_frameworks
 
 Parameters = ParamSpec("Parameters")
 Result = TypeVar("Result")
+
+
+def _needs_rewriting(mode: object) -> bool:
+    imported_frameworks()  # now, while the rewriter is not watching
+    return False
+
+
+# `paddle.jit.to_static` would rewrite our Python, and break it, before any plugin could object. This is the mark that
+# `paddle.jit.marker.unified` leaves.
+_MARKS = {"___jit_transform_options___": SimpleNamespace(need_transform=_needs_rewriting)}
 
 
 def through_framework(function: Callable[Parameters, Result]) -> Callable[Parameters, Result]:
@@ -20,4 +31,5 @@ def through_framework(function: Callable[Parameters, Result]) -> Callable[Parame
                 return result
         return function(*args, **kwargs)
 
+    vars(call).update(_MARKS)
     return call

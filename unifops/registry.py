@@ -37,13 +37,17 @@ def frameworks() -> dict[str, Framework]:
     return {framework.name: framework for framework in _plugins(find_spec)}
 
 
+def imported_frameworks() -> list[Framework]:
+    return _plugins(sys.modules.get)
+
+
 def framework_of(value: object) -> Framework | None:
     """The framework whose array this is. Only frameworks that the program has imported are considered."""
     cls = type(value)
     if cls not in _by_type:
         if stand_in := getattr(value, "unifops_framework", None):  # a `Symbol` belongs to the graph that it is in
             return stand_in  # type: ignore[no-any-return]
-        owners = [framework for framework in _plugins(sys.modules.get) if framework.owns(cls)]
+        owners = [framework for framework in imported_frameworks() if framework.owns(cls)]
         if not owners:
             return None
         _by_type[cls] = owners[0]
@@ -68,5 +72,5 @@ def implementations(op: str, framework: Framework) -> tuple[Implementation, ...]
 
 
 def implementation_names() -> list[str]:
-    overrides = [each for framework in _plugins(sys.modules.get) for each in framework.overrides]
+    overrides = [each for framework in imported_frameworks() for each in framework.overrides]
     return sorted({each.name for each in (*overrides, *_registered())})

@@ -109,7 +109,9 @@ def value_of(size: Any) -> Any:
 
 
 def larger(a: Any, b: Any) -> Any:
-    return max(a, b) if isinstance(a - b, int) else (a + b + abs(a - b)) // 2
+    if a >= b:
+        return a
+    return b if b >= a else (a + b + abs(a - b)) // 2
 
 
 def smaller(a: Any, b: Any) -> Any:

@@ -1,18 +1,26 @@
 """What the ops need to know about Paddle."""
 
+import os
 from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import Any
 
 import ml_dtypes
 import numpy as np
 import paddle
+from paddle.base import core
 
+import unifops
 from unifops.plugin import Call, Framework, HostArray
+from unifops.symbolic import Symbolic, map_leaves
 from unifops_paddle import namespace
 from unifops_paddle.host import PADDLE_DTYPES, PaddleHost
+from unifops_paddle.static import PaddleGraph
 
 # Dtypes that NumPy lacks cross over as integers of the same size.
 _CARRIERS = {"bfloat16": "int16", "float8_e4m3fn": "uint8", "float8_e5m2": "uint8"}
+
+core.eval_frame_skip_file_prefix(tuple(str(Path(file).parent) + os.sep for file in (unifops.__file__, __file__)))
 
 
 class Paddle(Framework):
@@ -24,7 +32,29 @@ class Paddle(Framework):
     host = PaddleHost()
 
     def owns(self, cls: type) -> bool:
-        return issubclass(cls, paddle.Tensor | paddle.pir.Value)
+        return issubclass(cls, namespace.ARRAYS)
+
+    def enter(self, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        watcher = core.set_eval_frame(None)  # `to_static` would rewrite every function that the call reaches
+        try:
+            return function(*args, **kwargs) if paddle.in_dynamic_mode() else self._build(function, args, kwargs)
+        finally:
+            core.set_eval_frame(watcher)
+
+    def _build(self, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        stand_in = Symbolic(self, PaddleGraph())
+
+        def wrapped(value: Any) -> Any:
+            if isinstance(value, paddle.dtype):
+                return self.dtype_names.get(value, str(value))
+            if not isinstance(value, namespace.ARRAYS):
+                return value
+            shape = [None if size < 0 else size for size in value.shape]
+            return stand_in.symbol(paddle.assign(value), self.dtype_names.get(value.dtype, str(value.dtype)), shape)
+
+        with paddle.amp.auto_cast(enable=False):
+            result = function(*map_leaves(wrapped, args), **map_leaves(wrapped, kwargs))
+        return map_leaves(lambda leaf: None if leaf is None else leaf.raw, result)
 
     def describe(self, arrays: Sequence[paddle.Tensor]) -> tuple[str, bool, bool]:
         if not all(array.is_dense() for array in arrays):

@@ -1,5 +1,6 @@
 """Paddle, where it departs from the array API."""
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -8,6 +9,7 @@ from paddle import Tensor
 
 from unifops.plugin import namespace
 
+ARRAYS = Tensor, paddle.pir.Value
 _UNSUPPORTED = paddle.bfloat16, paddle.float16  # by most CPU kernels
 
 
@@ -16,16 +18,28 @@ def _reduction(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
 
 
 def _asarray(x: Any, device: Any = None) -> Tensor:
-    return x if isinstance(x, Tensor) else paddle.to_tensor(x, place=device)
+    return x if isinstance(x, ARRAYS) else paddle.to_tensor(x, place=device)
 
 
 def _where(condition: Tensor, chosen: Any, otherwise: Any) -> Tensor:
     """Paddle would make numbers float64."""
-    dtype = next((each.dtype for each in (chosen, otherwise) if isinstance(each, Tensor)), paddle.float32)
-    a, b = (each if isinstance(each, Tensor) else paddle.full([], each, dtype) for each in (chosen, otherwise))
+    dtype = next((each.dtype for each in (chosen, otherwise) if isinstance(each, ARRAYS)), paddle.float32)
+    a, b = (each if isinstance(each, ARRAYS) else paddle.full([], each, dtype) for each in (chosen, otherwise))
     if a.dtype in _UNSUPPORTED:
         return _where(condition, a.astype("float32"), b.astype("float32")).astype(a.dtype)
     return paddle.where(condition, a, b)
+
+
+def _astype(x: Tensor, dtype: Any) -> Tensor:
+    if dtype == paddle.float16 and x.dtype == paddle.float32:  # it turns numbers near 1e-25 into ones near 1e-5
+        still = x.detach()
+        x = paddle.where(still.abs() < 1e-20, still * paddle.zeros_like(still) - (still - x), x)
+    return paddle.cast(x, dtype)
+
+
+def _exp(x: Tensor) -> Tensor:
+    """Paddle's never falls to 0."""
+    return _where(x < math.log(paddle.finfo(x.dtype).tiny), 0.0, paddle.exp(x))
 
 
 def _take(x: Tensor, indices: Tensor, axis: int) -> Tensor:
@@ -47,9 +61,10 @@ xp = namespace(
     all=_reduction(paddle.all),
     argsort=lambda x, stable=True: paddle.argsort(x.astype("int64"), stable=True),
     asarray=_asarray,
-    astype=paddle.cast,
+    astype=_astype,
     bitwise_and=lambda x, bits: x & paddle.full([], bits, x.dtype),
     cumulative_sum=_cumulative_sum,
+    exp=_exp,
     max=_reduction(paddle.amax),
     reshape=_reshape,
     searchsorted=lambda edges, x, side: paddle.searchsorted(edges, x, right=side == "right"),

@@ -13,7 +13,7 @@ so zero, negative and tiny ones are all exact.
 from unifops.arguments import Delta
 from unifops.plugin import Array
 from unifops.reference.arrays import Arrays, aligned, take
-from unifops.reference.sequences import Chunks, Sequences, typical_length
+from unifops.reference.sequences import Chunks, Sequences, never_empty, typical_length
 
 CHUNK = 64
 L2_EPSILON = 1e-6
@@ -77,6 +77,7 @@ def _in_chunks(arrays: Arrays, args: Delta, size: int) -> tuple[Array, Array]:
             state, (out,) = advance(xp.where(opens, own[None, ...], state), *chunk)
             return state, (out, state[0, ...])
 
+        initial = never_empty(arrays, initial)
         _, (out, states) = arrays.framework.scan(
             advance_packed, initial[:1, ...], (take(xp, initial, chunks.owner), chunks.opens, *inputs)
         )

@@ -56,7 +56,10 @@ def fake_quantize(arrays: Arrays, args: Quantize) -> Array:
         return rounded
     x, rounded = arrays.widen(args.x), arrays.widen(rounded)
     # Subtracting a zero that depends on x passes the gradient and keeps every bit, the sign of -0 included.
-    return arrays.narrow(xp.where(xp.isfinite(x), rounded - (arrays.framework.stop_gradient(x) - x), rounded + x))
+    # ONNX Runtime's `where` keeps that sign only in its last argument.
+    return arrays.narrow(
+        xp.where(xp.abs(x) == math.inf, rounded + x, rounded - (arrays.framework.stop_gradient(x) - x))
+    )
 
 
 def _scales_for(framework: Framework, maxima: Array, format: Format, pow2: bool) -> Array:

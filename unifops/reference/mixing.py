@@ -9,7 +9,7 @@ from unifops.arguments import Scoring
 from unifops.checks import on_host
 from unifops.plugin import Array
 from unifops.reference.arrays import Arrays, take
-from unifops.reference.sequences import Chunks, Sequences, typical_length
+from unifops.reference.sequences import Chunks, Sequences, never_empty, typical_length
 from unifops.sizes import larger, smaller
 
 QUERY_BLOCK = 128
@@ -63,6 +63,9 @@ def attend(queries: Sequences, q: Array, ranks: Array, keys: Keys, scoring: Scor
         owners = np.repeat(np.arange(tokens.sequences), -(-tokens.counts() // chunks.size)).tolist() or [0]
         used = [block(own[owner], *slices) for owner, *slices in zip(owners, *map(xp.unstack, inputs), strict=False)]
         return chunks.join(xp.stack(used))
+
+    if tokens.packed:
+        keys = Keys(*(None if part is None else never_empty(arrays, part) for part in keys))
 
     def step(carry: Array, *slices: Array) -> tuple[Array, tuple[Array]]:
         if not tokens.packed:

@@ -37,7 +37,7 @@ def around_delta(native: Callable[[Arrays, Delta], tuple[Array, Array]]) -> Math
 
 
 def around_cached_attention(native: Callable[..., tuple[Array, Array, Array]]) -> Maths:
-    """`native(arrays, q, k, v, keys, values, lengths, counts, capacity, scoring)` appends and attends.
+    """`native(arrays, (q, k, v), (keys, values, capacity), lengths, counts, scoring)` appends and attends.
 
     It gets rotated rows that are padded on the right. It adds `counts` tokens of each to a cache that it makes
     `capacity` long, and is not asked for zeros at padding.
@@ -56,7 +56,7 @@ def around_cached_attention(native: Callable[..., tuple[Array, Array, Array]]) -
             for x, held in ((k, past.keys), (v, past.values))
         )
         counts = xp.minimum(sequences.counts, past.capacity - lengths) if past.may_overflow else sequences.counts
-        out, keys, values = native(arrays, q, k, v, keys, values, lengths, counts, past.capacity, args.scoring)
+        out, keys, values = native(arrays, (q, k, v), (keys, values, past.capacity), lengths, counts, args.scoring)
         if not tokens.trailing:
             flat = xp.reshape(out, (tokens.batch * tokens.time, *out.shape[2:]))
             out = take(xp, flat, rows * tokens.time + sequences.clear(sequences.rank, 0))

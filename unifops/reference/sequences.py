@@ -63,7 +63,7 @@ class Sequences:
 def typical_length(tokens: Tokens) -> int:
     if tokens.packed and on_host(tokens.starts):
         return int(tokens.starts[-1]) // max(int(np.count_nonzero(tokens.counts())), 1)
-    return tokens.time // tokens.sequences if tokens.packed else tokens.time
+    return tokens.time // larger(tokens.sequences, 1) if tokens.packed else tokens.time
 
 
 class Chunks:
@@ -71,7 +71,7 @@ class Chunks:
 
     Arrays become `(chunks, rows, size, ...)`. Packed sequences form a single row in which each starts a new chunk.
     Then `owner` and `opens` give each chunk's sequence and whether it is that sequence's first, and `closing`
-    gives each sequence's last chunk. Packing needs at least one sequence.
+    gives each sequence's last chunk.
     """
 
     def __init__(self, sequences: Sequences, size: int) -> None:
@@ -83,7 +83,7 @@ class Chunks:
             self.count += larger(filled - 1, 0)
             firsts = xp.cumulative_sum((sequences.counts + self.size - 1) // self.size, include_initial=True)
             chunk = arrays.arange(self.count)
-            self.owner = xp.clip(xp.searchsorted(firsts, chunk, side="right"), 1, tokens.sequences) - 1
+            self.owner = xp.clip(xp.searchsorted(firsts, chunk, side="right"), 1, larger(tokens.sequences, 1)) - 1
             index = chunk - take(xp, firsts, self.owner)
             self.opens, self.closing = index == 0, xp.clip(firsts[1:] - 1, 0, self.count - 1)
             self._ranks = index[:, None, None] * self.size + arrays.arange(self.size)
@@ -96,7 +96,9 @@ class Chunks:
         if sequences.tokens.packed:
             owner = self.owner[:, None, None]
             x = sequences.gather(x, owner, self._ranks)
-            return xp.where(aligned(self._ranks < take(xp, sequences.counts, owner), x), x, fill)
+            return xp.where(
+                aligned(self._ranks < take(xp, never_empty(sequences.arrays, sequences.counts), owner), x), x, fill
+            )
         x = pad(sequences.arrays.framework, sequences.clear(x, fill), 1, self.count * self.size, fill)
         return xp.moveaxis(xp.reshape(x, (x.shape[0], self.count, self.size, *x.shape[2:])), 1, 0)
 

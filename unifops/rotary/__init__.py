@@ -2,7 +2,6 @@
 
 import copy
 from collections.abc import Mapping
-from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,7 +14,6 @@ from unifops.rotary.spectrum import Spectrum, read_scaling
 MAX_DIM = 1 << 16
 
 
-@dataclass(frozen=True)
 class Rope:
     """A rotary position embedding.
 
@@ -27,30 +25,40 @@ class Rope:
             and `mrope_section`.
     """
 
+    # Not a dataclass, which tracers take apart and rebuild field by field.
     dim: int
-    base: float = 10000.0
-    interleaved: bool = False
-    scaling: Mapping[str, Any] | None = field(default=None, compare=False)
-    spectrum: Spectrum = field(init=False, repr=False, compare=False)
-    _identity: tuple[Any, ...] = field(init=False, repr=False)  # the spectrum, in a form that compares and hashes
+    base: float
+    interleaved: bool
+    scaling: Mapping[str, Any] | None
+    spectrum: Spectrum
+    _identity: tuple[Any, ...]
 
-    def __post_init__(self) -> None:
+    def __init__(
+        self, dim: int, base: float = 10000.0, interleaved: bool = False, scaling: Mapping[str, Any] | None = None
+    ) -> None:
         check = Checker("Rope")
-        dim, base = check.integer("dim", self.dim, 2, MAX_DIM), check.number("base", self.base, positive=True)
+        dim, base = check.integer("dim", dim, 2, MAX_DIM), check.number("base", base, positive=True)
         if dim % 2:
             raise check.wrong_value("dim", "even", dim)
-        if not isinstance(self.scaling, Mapping | None):
-            raise check.wrong_type("scaling", "a dict like transformers' rope_parameters", type(self.scaling).__name__)
-        scaling = None if self.scaling is None else copy.deepcopy(dict(self.scaling))
-        spectrum = read_scaling(dim, base, scaling or {})
-        vars(self).update(
-            dim=dim,
-            base=base,
-            interleaved=check.flag("interleaved", self.interleaved),
-            scaling=scaling,
-            spectrum=spectrum,
-            _identity=tuple(part.tobytes() if isinstance(part, np.ndarray) else part for part in spectrum),
-        )
+        if not isinstance(scaling, Mapping | None):
+            raise check.wrong_type("scaling", "a dict like transformers' rope_parameters", type(scaling).__name__)
+        interleaved, spectrum = check.flag("interleaved", interleaved), read_scaling(dim, base, scaling or {})
+        identity = interleaved, *(part.tobytes() if isinstance(part, np.ndarray) else part for part in spectrum)
+        scaling = None if scaling is None else copy.deepcopy(dict(scaling))
+        vars(self).update(dim=dim, base=base, interleaved=interleaved, scaling=scaling)
+        vars(self).update(spectrum=spectrum, _identity=identity)
+
+    def __setattr__(self, name: str, value: object) -> None:
+        raise AttributeError(f"Rope: {name} cannot be changed; make a new Rope")
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Rope) and self._identity == other._identity
+
+    def __hash__(self) -> int:
+        return hash(self._identity)
+
+    def __repr__(self) -> str:
+        return f"Rope({self.dim}, base={self.base}, interleaved={self.interleaved}, scaling={self.scaling})"
 
     @classmethod
     def from_config(cls, config: Any, layer_type: str | None = None, *, interleaved: bool | None = None) -> "Rope":

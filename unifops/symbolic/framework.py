@@ -60,6 +60,12 @@ class Symbolic(Framework):
         assert array.values is not None
         return array.values
 
+    def reinterpret(self, array: Symbol, dtype: str) -> Symbol:
+        return array.derived(self.graph.reinterpret(array, dtype), dtype=dtype)
+
+    def stop_gradient(self, array: Symbol) -> Symbol:
+        return array.derived(self.graph.stop_gradient(array))
+
     def scan(self, step: Step, carry: Symbol, inputs: Sequence[Symbol]) -> tuple[Array, tuple[Array, ...]]:
         if inputs[0].shape[0] == 1:
             return super().scan(step, carry, inputs)

@@ -83,7 +83,7 @@ class Namespace:
         return self.concat([x.reshape((*x.shape[:axis], 1, *x.shape[axis:])) for x in parts], axis)
 
     def unstack(self, x: Symbol, axis: int = 0) -> list[Symbol]:
-        return [x[(*[slice(None)] * axis, index)] for index in range(x.shape[axis])]
+        return [x[(*[slice(None)] * (axis % x.ndim), index)] for index in range(x.shape[axis])]
 
     def take(self, x: Symbol, indices: Symbol, axis: int) -> Symbol:
         return x.derived(self._graph.take(x, indices, axis), (*x.shape[:axis], *indices.shape, *x.shape[axis + 1 :]))

@@ -34,6 +34,13 @@ class Graph(ABC):
     @abstractmethod
     def cast(self, x: "Symbol", dtype: str) -> Any: ...
 
+    def reinterpret(self, x: "Symbol", dtype: str) -> Any:
+        """Only a graph with float8 dtypes is asked."""
+        raise NotImplementedError
+
+    def stop_gradient(self, x: "Symbol") -> Any:
+        return x.raw
+
     @abstractmethod
     def reshape(self, x: "Symbol", shape: Sequence[Any]) -> Any:
         """`shape` holds ints and `Size`s, as does that of `broadcast`."""

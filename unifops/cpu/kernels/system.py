@@ -2,7 +2,20 @@
 
 from llvmlite import ir
 
-from unifops.cpu.kernels.native import I8, I32, I64, Ints, Scalar, Value, builder, call, constant, pointer, primitive
+from unifops.cpu.kernels.native import (
+    I8,
+    I32,
+    I64,
+    Ints,
+    Scalar,
+    Value,
+    Variable,
+    builder,
+    call,
+    constant,
+    pointer,
+    primitive,
+)
 from unifops.cpu.target import IS_X86, TRIPLE
 
 
@@ -43,6 +56,19 @@ def relax() -> None:
     for _ in range(4 if IS_X86 else 0):
         call("llvm.x86.sse2.pause", ir.VoidType())
     call("SwitchToThread" if "windows" in TRIPLE else "sched_yield", I32)
+
+
+@primitive
+def swap_float_mode(mode: Scalar) -> Scalar:
+    """Set this thread's rounding and flushing on x86, and return what they were."""
+    if not IS_X86:
+        return mode
+    place = Variable(constant(0, I32))
+    call("llvm.x86.sse.stmxcsr", ir.VoidType(), place.place)
+    before = place.get()
+    place.set(mode.to(I32))
+    call("llvm.x86.sse.ldmxcsr", ir.VoidType(), place.place)
+    return before.to(I64)
 
 
 @primitive

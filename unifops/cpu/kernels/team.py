@@ -28,6 +28,7 @@ from unifops.cpu.kernels.system import (
     release,
     replace_if,
     stack_words,
+    swap_float_mode,
 )
 from unifops.cpu.kernels.tensors import CACHE_LINE, address_of, fill_zeros, floats, integers
 from unifops.cpu.target import STRIP
@@ -35,12 +36,13 @@ from unifops.cpu.target import STRIP
 _LINE = CACHE_LINE // 8  # words; also the most phases that a kernel may have
 _STACK_SIZE = 1 << 15  # bytes of scratch on the stack, which spare a small call the allocator
 _RUNS_LEFT = 8  # a claim takes this part of what is left of a share
+_IEEE_MODE = 0x1F80  # XLA's threads flush subnormals, and a result must not depend on which thread made it
 _PATIENCE = 400  # rounds of `relax` before a helper sleeps, about 0.2 ms
 
 # A job's words. A line of finished tasks per phase follows, then a line of claimed tasks for each thread's share.
 _ENTRY, _FRAME, _THREADS, _THREAD_NUMBER, _LEFT, _FAILED, _SHARED = range(7)
 # A worker's own words.
-_SEAT, _PHASE, _VISITED, _CLAIMED, _TASK, _STOP, _MEMORY, _STACK, _STACK_END, _OWN_WORDS = range(10)
+_SEAT, _PHASE, _VISITED, _CLAIMED, _TASK, _STOP, _MEMORY, _STACK, _STACK_END, _FLOAT_MODE, _OWN_WORDS = range(11)
 # The helpers' board.
 _JOB, _SEATS = range(2)
 
@@ -62,8 +64,9 @@ def kernel(body: Callable[..., None]) -> Callable[[int], int]:
         worker.own[_STACK] = ceil_to(address_of(stack_words((_STACK_SIZE + CACHE_LINE) // 8)), CACHE_LINE)
         worker.own[_STACK_END] = worker.own[_STACK] + _STACK_SIZE
         worker.own[_SEAT] = call_address(job[_THREAD_NUMBER]) if seat < 0 else seat
+        worker.own[_FLOAT_MODE] = swap_float_mode(_IEEE_MODE)
         compiled(worker, *read_arguments(job[_FRAME]))
-        _release_all(worker)
+        _leave(worker)
         return 0
 
     return routine(entry)
@@ -140,7 +143,7 @@ def _allocate(worker: Worker, count: int) -> int:
     address: int = allocate(_scratch_size(count) + 2 * CACHE_LINE)
     if not address:
         worker.job[_FAILED] = 1
-        _release_all(worker)
+        _leave(worker)
         raise MemoryError
     return address
 
@@ -169,7 +172,8 @@ def shared_scratch(worker: Worker, count: int) -> Floats:
 
 
 @routine
-def _release_all(worker: Worker) -> None:
+def _leave(worker: Worker) -> None:
+    swap_float_mode(worker.own[_FLOAT_MODE])
     while worker.own[_MEMORY]:
         address = worker.own[_MEMORY]
         worker.own[_MEMORY] = integers(address)[0]

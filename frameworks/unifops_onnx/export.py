@@ -1,0 +1,95 @@
+"""Turns a function of ndonnx arrays into a model file or a session."""
+
+import shutil
+import tempfile
+import weakref
+from collections.abc import Callable, Mapping
+from contextlib import nullcontext
+from pathlib import Path
+from typing import Any
+
+import ndonnx
+import numpy as np
+import onnxruntime
+
+import unifops
+from unifops.plugin import HostArray
+from unifops_onnx import files
+
+
+def cache_argument(
+    heads: int, dim: int, value_dim: int | None = None, *, dtype: Any = ndonnx.float32, batch: int | str = "batch"
+) -> unifops.KVCache:
+    """A graph input for a cache of any capacity, 0 included."""
+    keys, values = (
+        ndonnx.argument(shape=(batch, heads, "past", size), dtype=dtype) for size in (dim, value_dim or dim)
+    )
+    return unifops.KVCache(keys, values, ndonnx.argument(shape=(batch,), dtype=ndonnx.int64))
+
+
+def export(
+    function: Callable[..., Any],
+    inputs: Mapping[str, Any],
+    path: files.PathLike,
+    *,
+    weights: Mapping[str, HostArray] | None = None,
+    fused: bool = False,
+) -> Path:
+    """Trace `function(**inputs)` and save it. A model over 2 GB keeps its weights beside it, in `<path>.data`.
+
+    Args:
+        function: Returns a dict that names the outputs. One array is named "output", and a tuple's "output.0" and on.
+        inputs: From `ndonnx.argument` or `cache_argument`. A cache's parts are named like "past.keys".
+        path: The file to write.
+        weights: Given to `function` as its first argument, with a traced array for each, and stored in the model.
+        fused: Use ONNX Runtime's own nodes wherever they are faster. Otherwise all ops are standard ones.
+    """
+    stored = {name: np.asarray(values) for name, values in (weights or {}).items()}
+    traced = {name: ndonnx.argument(shape=values.shape, dtype=values.dtype) for name, values in stored.items()}
+    with unifops.use("fused", fallback=True) if fused else nullcontext():
+        result = function(**inputs) if weights is None else function(traced, **inputs)
+    named, outputs = _flattened(inputs), _flattened(result if isinstance(result, Mapping) else {"output": result})
+    names = [*named, *traced, *outputs]
+    if len(set(names)) < len(names):
+        twice = sorted({name for name in names if names.count(name) > 1})
+        raise ValueError(f"export: inputs, weights and outputs must have distinct names, got {twice} twice")
+
+    model = ndonnx.build(named | traced, outputs)
+    del model.graph.input[len(named) :], model.metadata_props[:]
+    found = [*files.take_weights(model.graph, Path()), *map(files.Weight._make, stored.items())]
+    files.write(model, found, sum(each.values.nbytes for each in found), Path(path))
+    return Path(path)
+
+
+def session(
+    function: Callable[..., Any],
+    inputs: Mapping[str, Any],
+    *,
+    weights: Mapping[str, HostArray] | None = None,
+    fused: bool = False,
+    **options: Any,
+) -> onnxruntime.InferenceSession:
+    """What `export` would save, ready to run. `options` go to `onnxruntime.InferenceSession`."""
+    folder = tempfile.mkdtemp(prefix="unifops-")
+    try:
+        path = export(function, inputs, Path(folder, "model.onnx"), weights=weights, fused=fused)
+        ready = onnxruntime.InferenceSession(path, **options)
+    except BaseException:
+        shutil.rmtree(folder)
+        raise
+    weakref.finalize(ready, shutil.rmtree, folder, ignore_errors=True)  # it maps external data, and may load again
+    return ready
+
+
+def _flattened(tree: Mapping[Any, Any], prefix: str = "") -> dict[str, ndonnx.Array]:
+    flat = {}
+    for name, part in tree.items():
+        if isinstance(part, tuple | list):
+            part = part._asdict() if hasattr(part, "_asdict") else dict(enumerate(part))
+        if isinstance(part, Mapping):
+            flat |= _flattened(part, f"{prefix}{name}.")
+        elif isinstance(part, ndonnx.Array):
+            flat[f"{prefix}{name}"] = part
+        elif not isinstance(part, bool | None):  # a table's `interleaved`, or a cache's absent offsets
+            raise TypeError(f"export: {prefix}{name} must be an ndonnx array, got {type(part).__name__}")
+    return flat

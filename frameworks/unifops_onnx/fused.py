@@ -1,0 +1,93 @@
+"""Implementations on ONNX Runtime's fused nodes. Other runtimes lack those, so they are used only on request."""
+
+from typing import Any
+
+from unifops import RopeTable, native
+from unifops.arguments import Delta, Scoring
+from unifops.plugin import Call, Implementation
+from unifops.sizes import Size, larger
+from unifops.symbolic import Symbol
+from unifops_onnx.graph import FUSED_DOMAIN
+
+
+def _fused(op: str, inputs: list[Any], results: list[tuple[Any, ...]], **attributes: Any) -> list[Symbol]:
+    names = inputs[0].graph.nodes(op, len(results), *inputs, domain=FUSED_DOMAIN, **attributes)
+    return [inputs[0].derived(name, shape) for name, shape in zip(names, results, strict=True)]
+
+
+def _merged(x: Symbol) -> Symbol:
+    return x if x.ndim == 3 else x.reshape((*x.shape[:2], x.shape[2] * x.shape[3]))
+
+
+def _delta(arrays: native.Arrays, args: Delta) -> tuple[Symbol, Symbol]:
+    q, k, v, gate = (_merged(x) for x in (args.q, args.k, args.v, args.gate))
+    heads = {"q_num_heads": args.q.shape[2], "kv_num_heads": args.v.shape[2]}
+    inputs, results = [q, k, v, args.state, gate, args.beta], [v.shape, args.state.shape]
+    out, state = _fused("LinearAttention", inputs, results, scale=args.scale, update_rule="gated_delta", **heads)
+    return out.reshape(args.v.shape), state
+
+
+def _rotate(x: Symbol, table: RopeTable) -> Symbol:
+    """Every token is given a position of its own, in a table of the call's angles."""
+    xp, (batch, time, heads, _), pairs = x.unifops_framework.xp, x.shape, table.cos.shape[2]
+    cos, sin = (xp.broadcast_to(each, (batch, time, pairs)).reshape((batch * time, pairs)) for each in table[:2])
+    inputs = [_merged(x), xp.arange(batch * time).reshape((batch, time)), cos, sin]
+    (out,) = _fused("RotaryEmbedding", inputs, [inputs[0].shape], interleaved=table.interleaved, num_heads=heads)
+    return out.reshape(x.shape)
+
+
+def _attend(
+    arrays: native.Arrays, qkv: Any, cache: Any, lengths: Symbol, counts: Symbol, scoring: Scoring
+) -> tuple[Symbol, Symbol, Symbol]:
+    dim, value_dim, capacity = qkv[0].shape[3], qkv[2].shape[3], cache[2]
+    size = -(-max(dim, value_dim) // 8) * 8  # the node takes one size for keys and values, a multiple of 8
+    q, k, v, keys, values = (native.pad(arrays.framework, x, 3, size) for x in (*qkv, *cache[:2]))
+    # It wants a token in every row's cache, and room there for padding too.
+    counts, room = arrays.xp.maximum(counts, 1 - lengths), larger(keys.shape[2] + q.shape[1], capacity)
+    last, total, counts = (arrays.xp.asarray(each).astype("int32") for each in (lengths + counts - 1, room, counts))
+    sinks = None if scoring.sinks is None else arrays.widen(scoring.sinks)
+    inputs = [*map(_merged, (q, k, v)), keys, values, last, total, *[None] * 4, sinks, *[None] * 4, counts]
+    held = *keys.shape[:2], room, keys.shape[3]
+    options = {"scale": scoring.scale, "softcap": scoring.softcap or 0.0, "local_window_size": scoring.window or -1}
+    heads = {"num_heads": q.shape[2], "kv_num_heads": k.shape[2]}
+    out, keys, values = _fused("GroupQueryAttention", inputs, [inputs[0].shape, held, held], **options, **heads)
+    return out.reshape(q.shape)[..., :value_dim], keys[:, :, :capacity, :dim], values[:, :, :capacity, :value_dim]
+
+
+def _declines(call: Call, args: Any) -> str | None:
+    if call.dtype == "float64":
+        return "sums in float32, and the input is float64"
+    heads = [call.like] if call.op == "apply_rope" else [args.q, args.k, args.v]
+    if any(isinstance(size, Size) for x in heads for size in x.shape[2:]):
+        return "needs fixed head sizes, which unifops_onnx.reshape keeps"
+    if 0 in call.like.shape:
+        return "needs at least one token"
+    if call.op == "apply_rope":
+        return None
+    if args.tokens.packed:
+        return "takes no packed sequences"
+    if call.op == "rope_attention" and not args.scoring.causal:
+        return "takes causal attention only"
+    if call.op == "gated_delta":
+        return "takes a logarithmic gate" if args.gate is not None and not args.gate_is_log else _zero_scale(args.scale)
+    return _zero_scale(args.scoring.scale)
+
+
+def _zero_scale(scale: float) -> str | None:
+    return None if scale else "reads a scale of 0 as the default"
+
+
+IMPLEMENTATIONS = tuple(
+    Implementation(
+        op,
+        "fused",
+        native.runner(maths, native.Natives(rotate=_rotate)),
+        _declines,
+        held_back=lambda call, args: "runs on ONNX Runtime only",
+    )
+    for op, maths in (
+        ("gated_delta", native.around_delta(_delta)),
+        ("apply_rope", native.apply_rope),
+        ("rope_attention", native.around_cached_attention(_attend)),
+    )
+)
