@@ -34,7 +34,7 @@ def as_onnx_model(function, arrays, shapes):
 
 
 def as_static_program(function, arrays, shapes):
-    specs = [paddle.static.InputSpec(shape, each.dtype) for shape, each in zip(shapes, arrays, strict=True)]
+    specs = [paddle.static.InputSpec(list(shape), each.dtype) for shape, each in zip(shapes, arrays, strict=True)]
     opaque = paddle.jit.marker.unified(function)
 
     def program(inputs):

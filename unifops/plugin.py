@@ -103,6 +103,8 @@ class Framework(ABC):
     """The members of `DTYPES` that it has."""
     cpu: Any = None
     """Its CPU device."""
+    reinterprets = True
+    """Whether `reinterpret` works. Otherwise float8 is cast, which must be exact for the values that it has."""
     host: HostBridge | None = None
     overrides: Sequence["Implementation"] = ()
     """Implementations on the framework's native ops."""

@@ -13,7 +13,7 @@ from unifops.plugin import OPS, Framework, Implementation
 _loading = hold_across_fork(threading.RLock())
 _by_module: dict[str, Framework] = {}
 _by_type: dict[type, Framework] = {}
-_ranked: dict[tuple[str, str], tuple[Implementation, ...]] = {}
+_ranked: dict[tuple[str, str, type], tuple[Implementation, ...]] = {}
 
 
 @functools.cache
@@ -62,7 +62,7 @@ def _registered() -> list[Implementation]:
 
 def implementations(op: str, framework: Framework) -> tuple[Implementation, ...]:
     """The implementations of `op` that serve `framework`, the preferred one first."""
-    key = op, framework.name
+    key = op, framework.name, type(framework)  # a stand-in has the same name
     if key not in _ranked:
         if op not in OPS:
             raise ValueError(f"implementations: op must be one of {', '.join(OPS)}, got {op!r}")

@@ -9,6 +9,8 @@ import ml_dtypes
 import numpy as np
 import paddle
 from paddle.base import core
+from paddle.jit.sot.infer_meta import VariableCreator
+from paddle.jit.sot.utils.exceptions import BreakGraphError, UnsupportedOperationBreak
 
 import unifops
 from unifops.plugin import Call, Framework, HostArray
@@ -42,6 +44,9 @@ class Paddle(Framework):
             core.set_eval_frame(watcher)
 
     def _build(self, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        # Without `full_graph`, `to_static` first tries each call in this program. One that it leaves out gets the kernels.
+        if paddle.static.default_main_program() is VariableCreator().main_program:
+            raise BreakGraphError(UnsupportedOperationBreak(reason_str="unifops runs between programs"))
         stand_in = Symbolic(self, PaddleGraph())
 
         def wrapped(value: Any) -> Any:

@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import paddle
+from paddle.tensor.manipulation import tensor_array_to_tensor
 
 from unifops.plugin import HostArray
 from unifops.sizes import Size, value_of
@@ -21,6 +22,8 @@ def _sizes(sizes: Sequence[Any]) -> list[Any]:
 class PaddleGraph(Graph):
     """A `raw` is a `paddle.pir.Value`."""
 
+    unrolls = True
+
     def constant(self, values: HostArray) -> Any:
         if values.ndim:
             return paddle.assign(values) if values.size else paddle.zeros(values.shape, values.dtype)
@@ -34,10 +37,9 @@ class PaddleGraph(Graph):
         return getattr(namespace, _RENAMED.get(function, function))(*(each.raw for each in operands))
 
     def cast(self, x: Symbol, dtype: str) -> Any:
+        if dtype == "float8_e4m3fn":  # NaN would saturate, while this overflows to NaN
+            return paddle.cast(xp.where(paddle.isnan(x.raw), 470.0, x.raw), dtype)
         return xp.astype(x.raw, PADDLE_DTYPES[dtype])
-
-    def reinterpret(self, x: Symbol, dtype: str) -> Any:
-        return paddle._C_ops.view_dtype(x.raw, PADDLE_DTYPES[dtype])
 
     def stop_gradient(self, x: Symbol) -> Any:
         return x.raw.detach()
@@ -75,19 +77,19 @@ class PaddleGraph(Graph):
     def scan(self, step: Callable[..., Sequence[Symbol]], carry: Symbol, inputs: Sequence[Symbol]) -> Sequence[Any]:
         def body(index: Any, state: Any, *stacks: Any) -> list[Any]:
             state, *outputs = (each.raw for each in step(state, *(paddle.gather(x.raw, index) for x in inputs)))
-            for output, stack in zip(outputs, stacks, strict=False):
+            for output, stack in zip(outputs, stacks, strict=True):
                 paddle.tensor.array_write(output, index, stack)
             return [index + 1, state, *stacks]
 
         # A trial step, whose results nothing uses, tells how many outputs there are.
         first, (count,) = paddle.full([], 0, "int64"), _sizes(inputs[0].shape[:1])
         _, *models = step(carry.raw, *(paddle.gather(x.raw, first) for x in inputs))
-        start = [first, carry.raw, *(paddle.tensor.create_array(each.dtype) for each in models)]
+        start = [first, paddle.assign(carry.raw), *(paddle.tensor.create_array(each.dtype) for each in models)]
+        for variable in start[1:]:
+            variable.stop_gradient = False  # so that a backward pass raises, instead of silently skipping the loop
         _, last, *stacks = paddle.static.nn.while_loop(lambda index, *rest: index < count, body, start)
-        return [
-            last,
-            *(paddle.tensor.manipulation.tensor_array_to_tensor(each, 0, use_stack=True)[0] for each in stacks),
-        ]
+        return [last, *(tensor_array_to_tensor(each, 0, use_stack=True)[0] for each in stacks)]
 
     def branch(self, condition: Symbol, *branches: Callable[[], Sequence[Symbol]]) -> Sequence[Any]:
+        """The general branch alone is right, and builds in half the time."""
         return [each.raw for each in branches[1]()]

@@ -24,6 +24,15 @@ _VALUES = {name: _code_values(format) for name, format in FORMATS.items()}
 
 
 def quantize(arrays: Arrays, args: Quantize) -> tuple[Array, Array]:
+    framework, format, (codes, scales) = arrays.framework, args.blocks.format, _to_bytes(arrays, args)
+    if format.code_dtype(framework) == "uint8":
+        return codes, scales
+    if framework.reinterprets:
+        return framework.reinterpret(codes, format.dtype), scales
+    return arrays.xp.astype(_decode(framework, codes, format), framework.dtypes[format.dtype]), scales
+
+
+def _to_bytes(arrays: Arrays, args: Quantize) -> tuple[Array, Array]:
     framework, xp, format = arrays.framework, arrays.xp, args.blocks.format
     x = _in_blocks(framework, cast(xp, framework.stop_gradient(args.x), xp.float32), args.blocks)
     finite = xp.isfinite(x)
@@ -32,14 +41,12 @@ def quantize(arrays: Arrays, args: Quantize) -> tuple[Array, Array]:
         maxima = xp.max(xp.where(finite, xp.abs(x), 0.0), axis=(-3, -1))
         scales = _scales_for(framework, maxima, format, args.pow2)
     quotients = xp.divide(x, framework.stop_gradient(scales)[..., :, None, :, None])
-    codes = _from_blocks(framework, _encode(framework, quotients, finite, format), args.x.shape)
-    dtype = format.code_dtype(framework)
-    return codes if dtype == "uint8" else framework.reinterpret(codes, dtype), scales
+    return _from_blocks(framework, _encode(framework, quotients, finite, format), args.x.shape), scales
 
 
 def dequantize(arrays: Arrays, args: Dequantize) -> Array:
     framework, (codes, scales, blocks) = arrays.framework, args.source
-    values = _in_blocks(framework, look_up(framework, _VALUES[blocks.format.name], as_bytes(framework, codes)), blocks)
+    values = _in_blocks(framework, _decode(framework, codes, blocks.format), blocks)
     values = values * decode_scales(framework, scales, values.shape[-2])[..., :, None, :, None]
     return cast(arrays.xp, _from_blocks(framework, values, codes.shape), framework.dtypes[args.dtype])
 
@@ -51,7 +58,7 @@ def linear(arrays: Arrays, args: Linear) -> Array:
 
 def fake_quantize(arrays: Arrays, args: Quantize) -> Array:
     xp = arrays.xp
-    rounded = dequantize(arrays, Dequantize(Quantized(*quantize(arrays, args), args.blocks), arrays.call.dtype))
+    rounded = dequantize(arrays, Dequantize(Quantized(*_to_bytes(arrays, args), args.blocks), arrays.call.dtype))
     if not (arrays.call.needs_grad or arrays.call.traced):
         return rounded
     x, rounded = arrays.widen(args.x), arrays.widen(rounded)
@@ -72,6 +79,12 @@ def _scales_for(framework: Framework, maxima: Array, format: Format, pow2: bool)
         return scales
     nearest = power_of_two(framework, xp.round(xp.log2(scales)))
     return xp.where(nearest < scales, 2 * nearest, nearest)
+
+
+def _decode(framework: Framework, codes: Array, format: Format) -> Array:
+    if not (framework.reinterprets or codes.dtype == framework.xp.uint8):
+        return framework.xp.astype(codes, framework.xp.float32)
+    return look_up(framework, _VALUES[format.name], as_bytes(framework, codes))
 
 
 def _encode(framework: Framework, values: Array, saturate: Array, format: Format) -> Array:

@@ -21,6 +21,8 @@ def map_leaves(function: Callable[[Any], Any], tree: Any) -> Any:
 class Symbolic(Framework):
     """Stands in for `outer` during one call."""
 
+    reinterprets = False
+
     def __init__(self, outer: Framework, graph: Graph) -> None:
         self.name, self.version, self.overrides = outer.name, outer.version, outer.overrides
         self.dtypes, self.xp, self.graph = {name: name for name in outer.dtypes}, Namespace(graph), graph
@@ -60,14 +62,12 @@ class Symbolic(Framework):
         assert array.values is not None
         return array.values
 
-    def reinterpret(self, array: Symbol, dtype: str) -> Symbol:
-        return array.derived(self.graph.reinterpret(array, dtype), dtype=dtype)
-
     def stop_gradient(self, array: Symbol) -> Symbol:
         return array.derived(self.graph.stop_gradient(array))
 
     def scan(self, step: Step, carry: Symbol, inputs: Sequence[Symbol]) -> tuple[Array, tuple[Array, ...]]:
-        if inputs[0].shape[0] == 1:
+        count = inputs[0].shape[0]
+        if count == 1 or (self.graph.unrolls and isinstance(count, int)):
             return super().scan(step, carry, inputs)
         outputs: list[Symbol] = []
 
@@ -77,7 +77,7 @@ class Symbolic(Framework):
             return following, *outputs
 
         last, *stacks = self.graph.scan(flat_step, carry, inputs)
-        stacked = (x.derived(raw, (inputs[0].shape[0], *x.shape)) for x, raw in zip(outputs, stacks, strict=True))
+        stacked = (x.derived(raw, (count, *x.shape)) for x, raw in zip(outputs, stacks, strict=True))
         return carry.derived(last), tuple(stacked)
 
     def by_size(self, size: Any, for_one: Callable[[], Any], for_more: Callable[[], Any]) -> Any:

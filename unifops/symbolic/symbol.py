@@ -20,6 +20,8 @@ class Graph(ABC):
     """
 
     framework: Framework
+    unrolls = False
+    """Whether a loop of known length is better written out."""
 
     @abstractmethod
     def constant(self, values: HostArray) -> Any: ...
@@ -33,10 +35,6 @@ class Graph(ABC):
 
     @abstractmethod
     def cast(self, x: "Symbol", dtype: str) -> Any: ...
-
-    def reinterpret(self, x: "Symbol", dtype: str) -> Any:
-        """Only a graph with float8 dtypes is asked."""
-        raise NotImplementedError
 
     def stop_gradient(self, x: "Symbol") -> Any:
         return x.raw
