@@ -87,6 +87,10 @@ class HostBridge(ABC):
     def defers(self, call: "Call") -> bool:
         return False
 
+    def held_back(self, call: "Call", arguments: Any) -> str | None:
+        """`Implementation.held_back`, for the CPU kernels."""
+        return None
+
     def threads(self) -> tuple[int | None, OpenMP | None]:
         """The framework's thread count, and its OpenMP runtime if kernels should borrow those threads."""
         return None, None

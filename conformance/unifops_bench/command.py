@@ -11,11 +11,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--rounds", type=int, choices=range(1, 101), default=5, metavar="N", help="turns per contender (5)"
     )
+    parser.add_argument("--framework", type=_names, metavar="NAMES", help="run only these, such as numpy,torch,onnx")
+
+
+def _names(text: str) -> list[str]:
+    return text.split(",")
 
 
 def run(arguments: argparse.Namespace) -> int:
     import unifops
-    from unifops_bench.runner import measure, missing_packages
+    from unifops_bench.runner import WITH_PEERS, measure
     from unifops_bench.workloads import WORKLOADS
 
     chosen = [each for each in WORKLOADS if any(text.lower() in each.name for text in arguments.filters or [""])]
@@ -27,11 +32,15 @@ def run(arguments: argparse.Namespace) -> int:
             file=sys.stderr,
         )
         return 2
+    installed = list(unifops.frameworks())
+    if unknown := set(arguments.framework or ()) - set(installed):
+        print(f"unifops bench: --framework takes {', '.join(installed)}, got {', '.join(unknown)}", file=sys.stderr)
+        return 2
     print(f"Median milliseconds per call, on {unifops.get_num_threads()} threads. Ratios are to the fastest peer.")
-    if missing := missing_packages():
-        print(f"Peers from {', '.join(missing)} are not installed; the 'bench' extra brings them.")
+    if missing := [name for name in WITH_PEERS if name not in installed]:
+        print(f"Not installed, so without their peers: {', '.join(missing)}. The 'all' extra brings them.")
     for workload in chosen:
-        result = measure(workload, arguments.rounds)
+        result = measure(workload, arguments.rounds, arguments.framework or installed)
         fastest = min(result.peers.values(), default=None)
         print(f"\n{workload.name}")
         for framework, seconds in result.ours.items():

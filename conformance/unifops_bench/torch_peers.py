@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from unifops_bench.workloads import BLOCK, Inputs, Run, on_framework, rope_table
+from unifops_bench.workloads import BLOCK, Inputs, Run, dequantized, on_framework, rope_table
 
 
 def _compiled(function: Callable[..., Tensor], *tensors: Tensor) -> Run:
@@ -23,7 +23,7 @@ def _conv(x: Tensor, weight: Tensor, state: Tensor) -> Run:
     return _compiled(step, x, weight.T.contiguous(), state)
 
 
-def _attention(q: Tensor, k: Tensor, v: Tensor, keys: Tensor, values: Tensor) -> Run:
+def _attention(q: Tensor, k: Tensor, v: Tensor, keys: Tensor, values: Tensor, held: Tensor) -> Run:
     _, time, _, dim = q.shape
     cos, sin = (torch.from_numpy(each[-time:]).to(q.dtype) for each in rope_table(keys.shape[2]))
     q, k, v = (each.transpose(1, 2).contiguous() for each in (q, k, v))
@@ -59,12 +59,8 @@ def _quantize(x: Tensor) -> Run:
     return lambda: compiled(x)[0]
 
 
-def _linear(dtype: torch.dtype, x: Tensor, codes: Tensor, scales: Tensor) -> Run:
-    """With the weight dequantized beforehand."""
-    x, weights = x.to(dtype), []
-    for layer, blocks in zip(codes, scales, strict=True):
-        weights.append((layer.float() * blocks.repeat_interleave(BLOCK, 0).repeat_interleave(BLOCK, 1)).to(dtype))
-    return lambda: [functional.linear(x, weight) for weight in weights][-1]
+def _linear(x: Tensor, layers: list[Tensor]) -> Run:
+    return lambda: [functional.linear(x, weight) for weight in layers][-1]
 
 
 _PEERS: dict[str, dict[str, Callable[..., Run]]] = {
@@ -72,11 +68,12 @@ _PEERS: dict[str, dict[str, Callable[..., Run]]] = {
     "attention": {"SDPA": _attention},
     "dequantize": {"torch.compile": _dequantize},
     "quantize": {"torch.compile": _quantize},
-    "linear": {"bfloat16 linear": partial(_linear, torch.bfloat16), "float32 linear": partial(_linear, torch.float32)},
+    "linear": {"bfloat16 linear": _linear, "float32 linear": _linear},
 }
 
 
 def peers(task: str, inputs: Inputs, threads: int) -> Iterator[tuple[str, Callable[[], Run]]]:
     torch.set_num_threads(threads)
     for name, build in _PEERS.get(task, {}).items():
-        yield name, partial(build, **on_framework("torch", inputs))
+        given = dequantized(inputs, name.split()[0]) if task == "linear" else inputs
+        yield name, partial(build, **on_framework("torch", given))

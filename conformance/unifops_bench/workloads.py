@@ -10,7 +10,7 @@ import numpy as np
 import unifops
 from unifops.plugin import Array, HostArray
 
-Inputs = Mapping[str, HostArray]
+Inputs = Mapping[str, Any]
 Run = Callable[[], Array]
 """One call of a contender. It returns the main output, in unifops' layout up to a reshape."""
 
@@ -46,7 +46,8 @@ def _attention(time: int, past: int, dtype: str) -> Inputs:
     """The cache has room for exactly the new tokens."""
     k, v = _normal(0, 2, 1, time, 8, 128, dtype=dtype)
     keys, values = _normal(1, 2, 1, 8, past + time, 128, dtype=dtype)
-    return {"q": _normal(2, 1, time, 16, 128, dtype=dtype), "k": k, "v": v, "keys": keys, "values": values}
+    q = _normal(2, 1, time, 16, 128, dtype=dtype)
+    return {"q": q, "k": k, "v": v, "keys": keys, "values": values, "held": np.array([past])}
 
 
 def _activations() -> Inputs:
@@ -62,7 +63,7 @@ def _linear(tokens: int, layers: int) -> Inputs:
     """Several weights in turn, as in a model, so that none stays in cache."""
     codes, scales = unifops.fp8_quantize(_normal(0, *MATRIX) / 64, block=(BLOCK, BLOCK))
     x = _normal(1, tokens, MATRIX[1], dtype="bfloat16")
-    return {"x": x, "codes": np.stack([codes] * layers), "scales": np.stack([scales] * layers)}
+    return {"x": x, "layers": [(codes, scales)] * layers}
 
 
 WORKLOADS = (
@@ -97,7 +98,20 @@ def aligned_copy(array: HostArray) -> HostArray:
     return copy
 
 
+def dequantized(inputs: Inputs, dtype: str) -> Inputs:
+    """A linear workload for a peer, with its weights made wide beforehand."""
+    layers = [unifops.fp8_dequantize(*layer, block=(BLOCK, BLOCK), dtype=dtype) for layer in inputs["layers"]]
+    return {"x": inputs["x"].astype(layers[0].dtype), "layers": layers}
+
+
 def on_framework(name: str, inputs: Inputs) -> dict[str, Any]:
     """A contender's own copy of the inputs."""
     framework = unifops.frameworks()[name]
-    return {key: framework.from_numpy(aligned_copy(value)) for key, value in inputs.items()}
+
+    def copied(value: Any) -> Any:
+        if isinstance(value, list | tuple):
+            return [copied(each) for each in value]
+        lacks_float8 = value.itemsize == 1 and value.dtype.name not in framework.dtypes
+        return framework.from_numpy(aligned_copy(value.view(np.uint8) if lacks_float8 else value))
+
+    return {key: copied(value) for key, value in inputs.items()}

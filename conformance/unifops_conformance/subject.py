@@ -94,6 +94,11 @@ class Subject:
     def has(self, dtype: str) -> bool:
         return dtype in self.framework.dtypes
 
+    def flushes_subnormals(self) -> bool:
+        """Whether the framework's own arithmetic reads them as zero, as XLA's does. The contract allows that."""
+        tiny = self.framework.from_numpy(np.full(1, 2.0**-127, np.float32))
+        return self.implementation != "cpu" and not self.framework.to_numpy(tiny + tiny).any()
+
     def _dtype(self, name: str) -> Any:
         if not self.has(name):
             raise UnavailableError(f"has no {name}")

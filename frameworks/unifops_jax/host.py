@@ -11,9 +11,11 @@ import numpy as np
 
 from unifops.plugin import Buffer, Call, HostBridge
 from unifops_jax import staging
+from unifops_jax.records import split
 from unifops_numpy import aligned_empty
 
-_WORTH_RECLAIMING = 1 << 12  # bytes
+_WORTH_RECLAIMING = 1 << 16  # bytes
+_WORTH_A_CALLBACK = 1 << 19
 
 # XLA reuses the memory only if nothing else can see it, and after all that reads it has run.
 _handed_over = jax.jit(lambda array: array, donate_argnums=0)
@@ -39,10 +41,19 @@ class JaxHost(HostBridge):
         return allocate
 
     def reclaim(self, donated: jax.Array) -> jax.Array | None:
-        return None
+        owned = _handed_over(donated) if donated.nbytes >= _WORTH_RECLAIMING else None
+        return None if isinstance(owned, jax.core.Tracer) else owned
 
     def defers(self, call: Call) -> bool:
         return jax.device_count() == 1  # a callback would gather sharded arrays onto one device
+
+    def held_back(self, call: Call, arguments: Any) -> str | None:
+        if (
+            call.traced
+            and sum(array.size * array.dtype.itemsize for array in split(call, arguments)[1]) < _WORTH_A_CALLBACK
+        ):
+            return "is slower than XLA's own code for so small a call"
+        return None
 
     def defer(self, call: Call, arguments: Any) -> Any:
         return staging.staged(call, arguments)

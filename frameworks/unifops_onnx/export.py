@@ -15,6 +15,7 @@ import onnxruntime
 import unifops
 from unifops.plugin import HostArray
 from unifops_onnx import files
+from unifops_onnx.framework import ONNX
 
 
 def cache_argument(
@@ -45,7 +46,7 @@ def export(
         fused: Use ONNX Runtime's own nodes wherever they are faster. Otherwise all ops are standard ones.
     """
     stored = {name: np.asarray(values) for name, values in (weights or {}).items()}
-    traced = {name: ndonnx.argument(shape=values.shape, dtype=values.dtype) for name, values in stored.items()}
+    traced = {name: _argument_like(name, values) for name, values in stored.items()}
     with unifops.use("fused", fallback=True) if fused else nullcontext():
         result = function(**inputs) if weights is None else function(traced, **inputs)
     named, outputs = _flattened(inputs), _flattened(result if isinstance(result, Mapping) else {"output": result})
@@ -79,6 +80,12 @@ def session(
         raise
     weakref.finalize(ready, shutil.rmtree, folder, ignore_errors=True)  # it maps external data, and may load again
     return ready
+
+
+def _argument_like(name: str, values: HostArray) -> ndonnx.Array:
+    if values.dtype.name not in ONNX.dtypes:
+        raise TypeError(f"export: weight {name} must be of a dtype that ndonnx has, got {values.dtype}")
+    return ndonnx.argument(shape=values.shape, dtype=ONNX.dtypes[values.dtype.name])
 
 
 def _flattened(tree: Mapping[Any, Any], prefix: str = "") -> dict[str, ndonnx.Array]:

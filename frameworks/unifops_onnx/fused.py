@@ -1,9 +1,10 @@
 """Implementations on ONNX Runtime's fused nodes. Other runtimes lack those, so they are used only on request."""
 
+from functools import partial
 from typing import Any
 
 from unifops import RopeTable, native
-from unifops.arguments import Delta, Scoring
+from unifops.arguments import Conv, Delta, Scoring
 from unifops.plugin import Call, Implementation
 from unifops.sizes import Size, larger
 from unifops.symbolic import Symbol
@@ -17,6 +18,14 @@ def _fused(op: str, inputs: list[Any], results: list[tuple[Any, ...]], **attribu
 
 def _merged(x: Symbol) -> Symbol:
     return x if x.ndim == 3 else x.reshape((*x.shape[:2], x.shape[2] * x.shape[3]))
+
+
+def _conv(arrays: native.Arrays, args: Conv) -> tuple[Symbol, Symbol]:
+    """The node's own `channels_last` is slower than these transposes."""
+    x, state = args.x.mT, args.state.mT
+    inputs, options = [x, args.weight[:, None, :], args.bias, state], {"activation": "silu" if args.silu else "none"}
+    out, state = _fused("CausalConvWithState", inputs, [x.shape, state.shape], dilation=args.dilation, **options)
+    return out.mT, state.mT
 
 
 def _delta(arrays: native.Arrays, args: Delta) -> tuple[Symbol, Symbol]:
@@ -36,28 +45,36 @@ def _rotate(x: Symbol, table: RopeTable) -> Symbol:
     return out.reshape(x.shape)
 
 
-def _attend(
-    arrays: native.Arrays, qkv: Any, cache: Any, lengths: Symbol, counts: Symbol, scoring: Scoring
-) -> tuple[Symbol, Symbol, Symbol]:
+def _attend(arrays: native.Arrays, qkv: Any, cache: Any, lengths: Symbol, counts: Symbol, scoring: Scoring) -> Any:
     dim, value_dim, capacity = qkv[0].shape[3], qkv[2].shape[3], cache[2]
     size = -(-max(dim, value_dim) // 8) * 8  # the node takes one size for keys and values, a multiple of 8
     q, k, v, keys, values = (native.pad(arrays.framework, x, 3, size) for x in (*qkv, *cache[:2]))
-    # It wants a token in every row's cache, and room there for padding too.
-    counts, room = arrays.xp.maximum(counts, 1 - lengths), larger(keys.shape[2] + q.shape[1], capacity)
-    last, total, counts = (arrays.xp.asarray(each).astype("int32") for each in (lengths + counts - 1, room, counts))
-    sinks = None if scoring.sinks is None else arrays.widen(scoring.sinks)
-    inputs = [*map(_merged, (q, k, v)), keys, values, last, total, *[None] * 4, sinks, *[None] * 4, counts]
-    held = *keys.shape[:2], room, keys.shape[3]
+    xp, sinks = arrays.xp, None if scoring.sinks is None else arrays.widen(scoring.sinks)
+    counts = xp.maximum(counts, 1 - lengths)  # it wants a token in every row's cache
     options = {"scale": scoring.scale, "softcap": scoring.softcap or 0.0, "local_window_size": scoring.window or -1}
-    heads = {"num_heads": q.shape[2], "kv_num_heads": k.shape[2]}
-    out, keys, values = _fused("GroupQueryAttention", inputs, [inputs[0].shape, held, held], **options, **heads)
-    return out.reshape(q.shape)[..., :value_dim], keys[:, :, :capacity, :dim], values[:, :, :capacity, :value_dim]
+    options |= {"num_heads": q.shape[2], "kv_num_heads": k.shape[2]}
+
+    def attend(room: Any) -> tuple[Symbol, Symbol, Symbol]:
+        last, total, real = (xp.asarray(each).astype("int32") for each in (lengths + counts - 1, room, counts))
+        inputs = [*map(_merged, (q, k, v)), keys, values, last, total, *[None] * 4, sinks, *[None] * 4, real]
+        held = *keys.shape[:2], room, size
+        out, new_keys, new_values = _fused("GroupQueryAttention", inputs, [inputs[0].shape, held, held], **options)
+        return out, new_keys[:, :, :capacity, :dim], new_values[:, :, :capacity, :value_dim]
+
+    # It wants room for padding too. A cache that has it is passed straight through, so that it can be bound in place.
+    ample = partial(attend, larger(keys.shape[2] + q.shape[1], capacity))
+    if capacity == keys.shape[2]:
+        fits = xp.max(lengths) + q.shape[1] <= capacity
+        out, *caches = q.unifops_framework.branch(fits, partial(attend, capacity), ample)
+    else:
+        out, *caches = ample()
+    return out.reshape(q.shape)[..., :value_dim], *caches
 
 
 def _declines(call: Call, args: Any) -> str | None:
     if call.dtype == "float64":
         return "sums in float32, and the input is float64"
-    heads = [call.like] if call.op == "apply_rope" else [args.q, args.k, args.v]
+    heads = [call.like] if call.op in ("apply_rope", "causal_conv1d") else [args.q, args.k, args.v]
     if any(isinstance(size, Size) for x in heads for size in x.shape[2:]):
         return "needs fixed head sizes, which unifops_onnx.reshape keeps"
     if 0 in call.like.shape:
@@ -66,6 +83,8 @@ def _declines(call: Call, args: Any) -> str | None:
         return None
     if args.tokens.packed:
         return "takes no packed sequences"
+    if call.op == "causal_conv1d":
+        return None
     if call.op == "rope_attention" and not args.scoring.causal:
         return "takes causal attention only"
     if call.op == "gated_delta":
@@ -86,6 +105,7 @@ IMPLEMENTATIONS = tuple(
         held_back=lambda call, args: "runs on ONNX Runtime only",
     )
     for op, maths in (
+        ("causal_conv1d", native.around_conv(_conv)),
         ("gated_delta", native.around_delta(_delta)),
         ("apply_rope", native.apply_rope),
         ("rope_attention", native.around_cached_attention(_attend)),

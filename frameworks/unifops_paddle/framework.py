@@ -44,7 +44,7 @@ class Paddle(Framework):
             core.set_eval_frame(watcher)
 
     def _build(self, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        # Without `full_graph`, `to_static` first tries each call in this program. One that it leaves out gets the kernels.
+        # Without `full_graph`, `to_static` first tries each call in this program. A call left out gets the kernels.
         if paddle.static.default_main_program() is VariableCreator().main_program:
             raise BreakGraphError(UnsupportedOperationBreak(reason_str="unifops runs between programs"))
         stand_in = Symbolic(self, PaddleGraph())

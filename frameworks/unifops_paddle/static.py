@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
 import paddle
 from paddle.tensor.manipulation import tensor_array_to_tensor
 
@@ -25,8 +26,12 @@ class PaddleGraph(Graph):
     unrolls = True
 
     def constant(self, values: HostArray) -> Any:
+        if not values.size:
+            return paddle.zeros(values.shape, values.dtype)
+        if values.dtype.kind == "f" and np.signbit(values[values == 0]).any():  # a program stores -0 as 0
+            return paddle.assign(abs(values)) * paddle.assign(np.copysign(1, values, dtype=values.dtype))
         if values.ndim:
-            return paddle.assign(values) if values.size else paddle.zeros(values.shape, values.dtype)
+            return paddle.assign(values)
         return paddle.full([], values.item(), values.dtype.name)
 
     def size(self, x: Symbol, axis: int) -> Any:
@@ -57,9 +62,13 @@ class PaddleGraph(Graph):
         return paddle.transpose(x.raw, list(order))
 
     def slice(self, x: Symbol, axis: int, start: Any, stop: Any, step: int) -> Any:
-        return self.take(x, x.unifops_framework.xp.arange(-((start - stop) // step)) * step + start, axis)
+        if step == 1:
+            return paddle.slice(x.raw, [axis], _sizes([start]), _sizes([stop]))
+        return paddle.strided_slice(x.raw, [axis], _sizes([start]), _sizes([stop]), [step])
 
     def take(self, x: Symbol, indices: Symbol, axis: int) -> Any:
+        if 0 in indices.shape:
+            return paddle.zeros(_sizes((*x.shape[:axis], *indices.shape, *x.shape[axis + 1 :])), x.dtype)
         return xp.take(x.raw, indices.raw, axis)
 
     def concat(self, parts: Sequence[Symbol], axis: int) -> Any:

@@ -26,11 +26,17 @@ def _declines(call: Call, arguments: Any) -> str | None:
     return None
 
 
+def _held_back(call: Call, arguments: Any) -> str | None:
+    return bridge(call).held_back(call, arguments)
+
+
 def _kernel(op: str, launch: Callable[[Call, Any], Any]) -> Implementation:
     def run(call: Call, arguments: Any) -> Any:
         return bridge(call).defer(call, arguments) if call.traced else launch(call, arguments)
 
-    return Implementation(op, "cpu", run, _declines, serves=lambda framework: framework.host is not None)
+    return Implementation(
+        op, "cpu", run, _declines, serves=lambda framework: framework.host is not None, held_back=_held_back
+    )
 
 
 IMPLEMENTATIONS = (

@@ -44,7 +44,7 @@ def allocator(host: HostBridge, shape: tuple[int, ...], dtype: str) -> Callable[
 
 def reclaimed(host: HostBridge, donated: Array | None, *inputs: Array | None) -> Array | None:
     """What was donated, ready to be written, unless that would change its other elements or the inputs too."""
-    if donated is None or (donated := host.reclaim(donated)) is None:
+    if donated is None or any(each is donated for each in inputs) or (donated := host.reclaim(donated)) is None:
         return None
     buffer = host.buffer(donated)
     low, high = extent(buffer)

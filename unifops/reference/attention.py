@@ -11,16 +11,12 @@ from unifops.reference.sequences import Sequences
 
 
 def attention(arrays: Arrays, args: Attention) -> Array:
-    xp, (batch, count, *_) = arrays.xp, args.k.shape
+    xp = arrays.xp
     queries, keys = Sequences(arrays, args.query_tokens), Sequences(arrays, args.key_tokens)
     parts = [keys.clear(arrays.widen(args.k)), keys.clear(arrays.widen(args.v)), keys.rank[:, :, None, None]]
     real = keys.real
     if args.scoring.window is not None and args.attn_mask is None and not keys.whole:
-        slots = arrays.arange(count)[None, :]
-        parts, real = (
-            [keys.gather(x, arrays.arange(batch)[:, None], slots) for x in parts],
-            slots < keys.counts[:, None],
-        )
+        parts, real = [keys.compact(x) for x in parts], arrays.arange(args.k.shape[1]) < keys.counts[:, None]
     k, v, ranks = (xp.moveaxis(x, 1, 2) for x in parts)
     if keys.whole and args.attn_mask is None and _needs_no_mask(queries, k):
         return _unmasked(arrays, args.q, k, v, args.scoring)

@@ -5,39 +5,58 @@ from unifops.reference.sequences import Sequences
 
 
 def causal_conv1d(arrays: Arrays, args: Conv) -> tuple[Array, Array]:
-    xp, tokens = arrays.xp, args.tokens
-    channels, width = args.weight.shape
-    history, time = (width - 1) * args.dilation, tokens.time
-    sequences = Sequences(arrays, tokens)
-    x = sequences.clear(arrays.widen(args.x))
-    state = arrays.full((tokens.sequences, history, channels), 0) if args.state is None else arrays.widen(args.state)
-
-    lags = [history - tap * args.dilation for tap in range(width)]
+    xp, time, width = arrays.xp, args.tokens.time, args.weight.shape[1]
+    sequences, state = Sequences(arrays, args.tokens), initial_state(arrays, args)
+    x, history = sequences.clear(arrays.widen(args.x)), state.shape[1]
+    lags = [(width - 1 - tap) * args.dilation for tap in range(width)]
     if sequences.whole:
         stream = xp.concat((state, x), axis=1)
         delayed = (stream[:, history - lag : history - lag + time, :] for lag in lags)
-        state = xp.take(stream, arrays.arange(history) + time, axis=1)  # a slice would keep the whole stream alive
+        last = xp.take(stream, arrays.arange(history) + time, axis=1)  # a slice would keep the whole stream alive
     else:
-        held = tokens.sequences * history
-        earlier = pad(arrays.framework, xp.reshape(state, (held, channels)), 0, held + 1)  # never empty
+        owner, rank = sequences.owner, sequences.rank
+        delayed = (sequences.clear(_inputs(sequences, x, state, owner, rank - lag)) if lag else x for lag in lags)
+        last = last_inputs(sequences, x, state)
 
-        def inputs(owner: Array, rank: Array) -> Array:
-            """Each sequence's inputs by rank. Negative ranks reach into its state."""
-            from_state = take(xp, earlier, xp.clip((owner + 1) * history + rank, 0, held))
-            return xp.where(rank[..., None] < 0, from_state, sequences.gather(x, owner, rank))
+    first, *rest = (
+        tap * past for tap, past in zip(xp.unstack(arrays.widen(args.weight), axis=1), delayed, strict=True)
+    )
+    out = sum(rest, first if args.bias is None else first + arrays.widen(args.bias))
+    return results(sequences, args, _silu(arrays, out) if args.silu else out, last)
 
-        delayed = (sequences.clear(inputs(sequences.owner, sequences.rank - lag)) if lag else x for lag in lags)
-        last_ranks = sequences.counts[:, None] - history + arrays.arange(history)
-        state = inputs(arrays.arange(tokens.sequences)[:, None], last_ranks)
 
-    out = arrays.full((channels,), 0) if args.bias is None else arrays.widen(args.bias)
-    for tap, past in zip(xp.unstack(arrays.widen(args.weight), axis=1), delayed, strict=True):
-        out = out + tap * past
-    if args.silu:
-        negative = out < 0
-        small = xp.exp(xp.where(negative, out, -out))  # never overflows, so neither does the gradient
-        out = out * xp.where(negative, small, 1.0) / (1 + small)
+def initial_state(arrays: Arrays, args: Conv) -> Array:
+    shape = args.tokens.sequences, (args.weight.shape[1] - 1) * args.dilation, args.x.shape[2]
+    return arrays.full(shape, 0) if args.state is None else arrays.widen(args.state)
+
+
+def last_inputs(sequences: Sequences, x: Array, state: Array) -> Array:
+    arrays, (count, history, _) = sequences.arrays, state.shape
+    ranks = sequences.counts[:, None] - history + arrays.arange(history)
+    return _inputs(sequences, x, state, arrays.arange(count)[:, None], ranks)
+
+
+def results(sequences: Sequences, args: Conv, out: Array, state: Array) -> tuple[Array, Array]:
+    arrays = sequences.arrays
     state = arrays.narrow(state)
-    if args.state is not None and not (sequences.whole and time > 0):  # widening may have changed a NaN's bits
-        state = xp.where(aligned(sequences.counts > 0, state), state, args.state)
+    if args.state is not None and args.state.dtype != arrays.wide:  # widening may have changed a NaN's bits
+        state = arrays.xp.where(aligned(sequences.counts > 0, state), state, args.state)
     return arrays.narrow(sequences.clear(out)), state
+
+
+def _inputs(sequences: Sequences, x: Array, state: Array, owner: Array, rank: Array) -> Array:
+    """Each sequence's inputs by rank. Negative ranks reach into its state."""
+    xp, (count, history, channels) = sequences.arrays.xp, state.shape
+    held = count * history
+    earlier = pad(sequences.arrays.framework, xp.reshape(state, (held, channels)), 0, held + 1)  # never empty
+    from_state = take(xp, earlier, xp.clip((owner + 1) * history + rank, 0, held))
+    return xp.where(rank[..., None] >= 0, sequences.gather(x, owner, rank), from_state)
+
+
+def _silu(arrays: Arrays, x: Array) -> Array:
+    xp = arrays.xp
+    if hasattr(xp, "sigmoid"):  # not in the standard, but one pass where this takes six
+        return x * xp.sigmoid(x)
+    negative = x < 0
+    small = xp.exp(xp.where(negative, x, -x))  # never overflows, so neither does the gradient
+    return x * xp.where(negative, small, 1.0) / (1 + small)

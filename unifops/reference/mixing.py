@@ -31,11 +31,23 @@ class Keys(NamedTuple):
 def attend(queries: Sequences, q: Array, ranks: Array, keys: Keys, scoring: Scoring, attn_mask: Array | None) -> Array:
     """With a window and no `attn_mask`, each sequence's real keys must come first."""
     arrays, tokens = queries.arrays, queries.tokens
-    xp, (_, _, count, value_dim) = arrays.xp, keys.v.shape
-    if not (tokens.sequences and count):
-        return arrays.zeros_from((*q.shape[:3], value_dim), q, keys.k, keys.v, scoring.sinks)
+    if not (tokens.sequences and keys.v.shape[2]):
+        return arrays.zeros_from((*q.shape[:3], keys.v.shape[3]), q, keys.k, keys.v, scoring.sinks)
+
+    def in_blocks(hides_keys: bool) -> tuple[Array]:
+        guarded = hides_keys and not arrays.surely_finite(keys.k, keys.v)
+        return (_in_blocks(queries, q, ranks, keys, scoring, attn_mask, guarded),)
+
+    if scoring.window is not None or attn_mask is not None:
+        return in_blocks(True)[0]
+    return arrays.framework.by_size(tokens.time, lambda: in_blocks(False), lambda: in_blocks(True))[0]
+
+
+def _in_blocks(
+    queries: Sequences, q: Array, ranks: Array, keys: Keys, scoring: Scoring, attn_mask: Array | None, guarded: bool
+) -> Array:
+    arrays, tokens, xp, count = queries.arrays, queries.tokens, queries.arrays.xp, keys.v.shape[2]
     chunks = Chunks(queries, larger(smaller(typical_length(tokens), QUERY_BLOCK), 1))
-    guarded = not arrays.surely_finite(keys.k, keys.v)
     keys = _set_aside(arrays, keys) if guarded else keys
     mix = _mix_natively if arrays.natives.attend else _mix
 

@@ -7,13 +7,26 @@ import math
 from collections.abc import Callable
 from typing import Any, TypeAlias
 
-from unifops.arguments import Delta, RopeAttention
+from unifops.arguments import Conv, Delta, RopeAttention
 from unifops.plugin import Array
-from unifops.reference import attention, delta
-from unifops.reference.arrays import Arrays, aligned, take
+from unifops.reference import attention, conv, delta
+from unifops.reference.arrays import Arrays, aligned
 from unifops.reference.sequences import Sequences
 
 Maths: TypeAlias = Callable[[Arrays, Any], Any]
+
+
+def around_conv(native: Callable[[Arrays, Conv], tuple[Array, Array]]) -> Maths:
+    """`native` gets rows that are padded on the right, and a state, in the dtype of sums. It may ignore the padding."""
+
+    def maths(arrays: Arrays, args: Conv) -> tuple[Array, Array]:
+        sequences, state, x = Sequences(arrays, args.tokens), conv.initial_state(arrays, args), arrays.widen(args.x)
+        weight, bias = arrays.widen(args.weight), None if args.bias is None else arrays.widen(args.bias)
+        out, last = native(arrays, args._replace(x=sequences.compact(x), weight=weight, bias=bias, state=state))
+        last = last if sequences.whole else conv.last_inputs(sequences, x, state)
+        return conv.results(sequences, args, sequences.spread(out), last)
+
+    return maths
 
 
 def around_delta(native: Callable[[Arrays, Delta], tuple[Array, Array]]) -> Maths:
@@ -48,18 +61,14 @@ def around_cached_attention(native: Callable[..., tuple[Array, Array, Array]]) -
         sequences, lengths = Sequences(arrays, tokens), arrays.here(past.lengths)
         slots = sequences.per_token(lengths) + sequences.rank
         q, k = attention.rotated(sequences, args, slots, arrays.widen(args.q), arrays.widen(args.k))
-        v, rows = arrays.widen(args.v), arrays.arange(tokens.batch)[:, None]
-        if not tokens.trailing:
-            q, k, v = (sequences.gather(x, rows, arrays.arange(tokens.time)[None, :]) for x in (q, k, v))
+        q, k, v = (sequences.compact(x) for x in (q, k, arrays.widen(args.v)))
         keys, values = (
             arrays.full((tokens.batch, x.shape[2], 0, x.shape[3]), 0) if held is None else arrays.widen(held)
             for x, held in ((k, past.keys), (v, past.values))
         )
         counts = xp.minimum(sequences.counts, past.capacity - lengths) if past.may_overflow else sequences.counts
         out, keys, values = native(arrays, (q, k, v), (keys, values, past.capacity), lengths, counts, args.scoring)
-        if not tokens.trailing:
-            flat = xp.reshape(out, (tokens.batch * tokens.time, *out.shape[2:]))
-            out = take(xp, flat, rows * tokens.time + sequences.clear(sequences.rank, 0))
+        out = sequences.spread(out)
         if past.may_overflow:
             out = xp.where(aligned(slots >= past.capacity, out), math.nan, out)
         return arrays.narrow(sequences.clear(out)), arrays.narrow(keys), arrays.narrow(values)

@@ -52,6 +52,19 @@ class Sequences:
         """`x` with `fill` at padding. Multiplying would not do: NaN times zero is NaN."""
         return x if self.whole else self.arrays.xp.where(aligned(self.real, x), x, fill)
 
+    def compact(self, x: Array) -> Array:
+        """Unpacked rows, with each one's real tokens moved to the front."""
+        if self.tokens.trailing:
+            return x
+        return self.gather(x, self.arrays.arange(self.tokens.batch)[:, None], self.arrays.arange(self.tokens.time))
+
+    def spread(self, x: Array) -> Array:
+        """The inverse of `compact`, with anything at padding."""
+        xp, (batch, time, *_) = self.arrays.xp, self.tokens
+        if self.tokens.trailing:
+            return x
+        return take(xp, xp.reshape(x, (batch * time, *x.shape[2:])), self.owner * time + self.clear(self.rank, 0))
+
     def gather(self, x: Array, owner: Array, rank: Array) -> Array:
         """The tokens of `x` with these sequences and ranks. A rank out of range gives any token."""
         xp, size = self.arrays.xp, self.tokens.batch * self.tokens.time

@@ -83,11 +83,15 @@ class Symbolic(Framework):
     def by_size(self, size: Any, for_one: Callable[[], Any], for_more: Callable[[], Any]) -> Any:
         if not isinstance(size, Size):
             return super().by_size(size, for_one, for_more)
+        return self.branch(value_of(size) <= 1, for_one, for_more)
+
+    def branch(self, condition: Symbol, then: Callable[[], Any], otherwise: Callable[[], Any]) -> tuple[Symbol, ...]:
+        """The arrays of one of two functions. `otherwise` must be right even if the condition holds."""
         models: list[Symbol] = []
 
         def general() -> Sequence[Symbol]:
-            models[:] = for_more()
+            models[:] = otherwise()
             return models
 
-        raws = self.graph.branch(value_of(size) <= 1, for_one, general)
+        raws = self.graph.branch(condition, then, general)
         return tuple(model.derived(raw) for model, raw in zip(models, raws, strict=True))

@@ -221,6 +221,8 @@ def output_dtype(trial: Trial) -> None:
 @dequantize_case(_EACH_FORMAT)
 def every_e8m0_byte(trial: Trial, format: str) -> None:
     scales = np.arange(256, dtype=np.uint8).reshape(64, 4)
+    if trial.subject.flushes_subnormals():  # byte 0 alone is subnormal
+        scales[0, 0] = 1
     codes = as_codes(trial, np.tile(FORMATS[format].encode(np.array([2, -448], np.float32)), (64, 4)), format)
     for form in (scales, scales.view("<i4")):
         trial(**codes, scales=form, block=(1, 2), dtype=trial.dtype)
