@@ -15,7 +15,11 @@ from unifops_conformance.cases import CASES
 from unifops_conformance.report import report
 from unifops_conformance.runner import Outcome
 
-IMPLEMENTATIONS = {"numpy": {"cpu", "reference"}, "torch": {"cpu", "reference"}, "array_api_strict": {"reference"}}
+IMPLEMENTATIONS = {name: {"cpu", "reference"} for name in ("numpy", "torch", "paddle", "mlx", "jax")}
+IMPLEMENTATIONS |= {"onnx": {"reference"}, "array_api_strict": {"reference"}}
+NATIVE = {"mlx": "mx.fast", "onnx": "fused"}
+LACKING = {"paddle": {"float8_e8m0fnu"}, "mlx": {"float8_e8m0fnu"}, "onnx": {"float8_e8m0fnu", "bfloat16"}}
+LACKING["array_api_strict"] = {"float8_e8m0fnu", "bfloat16", "float16"}
 NUMPY_REFERENCE = "--framework numpy --implementation reference"
 
 
@@ -28,15 +32,21 @@ def conform(flags):
 @pytest.mark.parametrize("op", unifops.OPS)
 @pytest.mark.parametrize("framework", IMPLEMENTATIONS)
 def test_conforms(framework, op):
-    results = [runner.run(check) for check in runner.select(framework=[framework], op=[op])]
+    checks = runner.select(framework=[framework], op=[op])
+    # XLA takes half a second to compile each of these, so other dtypes than float32 get every seventh case.
+    slow = [each for each in checks if each.labels["framework"] == "jax" and each.subject.implementation == "reference"]
+    left_out = {id(each) for at, each in enumerate(slow) if each.dtype != "float32" and at % 7}
+    results = [runner.run(check) for check in checks if id(check) not in left_out]
     assert all(result.outcome is not Outcome.FAILED for result in results), report(results)
-    assert {check.subject.implementation for check, _, _ in results} == IMPLEMENTATIONS[framework]
-    for check, outcome, _ in results:
+    assert {check.subject.implementation for check, _, _ in results} - {NATIVE.get(framework)} == IMPLEMENTATIONS[
+        framework
+    ]
+    for check, outcome, detail in results:
         # Declining must not become a way round the suite.
-        if outcome is Outcome.DECLINED:
+        if outcome is Outcome.DECLINED and check.subject.implementation != NATIVE.get(framework):
             assert check.subject.implementation == "cpu", report(results)
             assert check.dtype == "float64" or check.case.name.endswith("/float64"), report(results)
-        assert outcome is not Outcome.UNAVAILABLE or framework == "array_api_strict", report(results)
+        assert outcome is not Outcome.UNAVAILABLE or detail.split()[-1] in LACKING[framework], report(results)
 
 
 def test_case_names_are_unique():

@@ -29,7 +29,17 @@ def _compiled():
 
 def test_importing_loads_no_framework_and_no_compiler(python):
     loaded = python("import sys, unifops; print(*sys.modules)").split()
-    assert not {"numba", "llvmlite", "torch", "array_api_strict", "array_api_compat", "onnxruntime"} & set(loaded)
+    assert not {
+        "numba",
+        "llvmlite",
+        "torch",
+        "array_api_strict",
+        "array_api_compat",
+        "onnxruntime",
+        "jax",
+        "mlx",
+        "paddle",
+    } & set(loaded)
 
 
 def test_a_cached_kernel_needs_neither_numba_nor_other_frameworks(python):

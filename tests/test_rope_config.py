@@ -4,6 +4,7 @@ import copy
 import importlib
 import pickle
 
+import numpy as np
 import pytest
 import torch
 from transformers import AutoConfig
@@ -59,3 +60,16 @@ def test_a_rope_is_a_value():
     scaling["factor"] = 3
     assert rope != unifops.Rope(8, scaling=scaling)
     assert {rope: 1}[pickle.loads(pickle.dumps(rope))] == 1
+
+
+def test_a_scaling_may_hold_arrays():
+    def rope():
+        factors = {"short_factor": np.ones(2), "long_factor": np.full(2, 2.0), "original_max_position_embeddings": 8}
+        return unifops.Rope(4, scaling={"rope_type": "longrope", "factor": 2, **factors})
+
+    assert rope() == rope()
+
+
+def test_a_rotation_that_a_config_does_not_describe_is_refused():
+    with pytest.raises(ValueError, match="model_type must be"):
+        unifops.Rope.from_config(AutoConfig.for_model("nanochat"))

@@ -3,6 +3,7 @@
 import io
 import math
 
+import numpy as np
 import pytest
 import torch
 from torch.utils import _pytree
@@ -10,11 +11,11 @@ from torch.utils import _pytree
 import unifops
 
 ROPE = unifops.Rope(4)
-MASK = torch.tensor([[0, 1, 1, 0, 1], [0, 0, 0, 0, 0]], dtype=torch.bool)
+MASK = np.array([[0, 1, 1, 0, 1], [0, 0, 0, 0, 0]], dtype=bool)
 PADDINGS = {
     "whole": (2, 2, {}, torch.ones(2, 5, dtype=torch.bool)),
     "lengths": (2, 2, {"lengths": [5, 2]}, torch.arange(5) < torch.tensor([[5], [2]])),
-    "mask": (2, 2, {"mask": MASK}, MASK),
+    "mask": (2, 2, {"mask": MASK}, torch.from_numpy(MASK)),
     "packed": (1, 3, {"cu_seqlens": [0, 1, 1, 4]}, torch.arange(5)[None] < 4),
 }
 
@@ -152,3 +153,27 @@ def test_a_cache_is_a_pytree_and_can_be_saved():
     loaded = torch.load(io.BytesIO(file.getvalue()))
     assert type(loaded) is unifops.KVCache
     torch.testing.assert_close(loaded[:3], cache[:3])
+
+
+@pytest.mark.parametrize("padding", [{"lengths": [0]}, {"cu_seqlens": [0]}])
+def test_a_call_without_tokens_has_zero_gradients(padding):
+    q, k, v = (torch.ones(1, 2, 1, 4, requires_grad=True) for _ in range(3))
+    for out, _ in (
+        unifops.rope_attention(q, k, v, ROPE, **padding),
+        unifops.gated_delta(q, k, v, beta=q[..., 0], **padding),
+    ):
+        assert not any(each.any() for each in torch.autograd.grad(out.sum(), (q, k, v)))
+
+
+def test_indices_can_still_be_resized():
+    lengths = torch.tensor([1])
+    for _ in range(3):
+        unifops.causal_conv1d(torch.ones(1, 2, 3), torch.ones(3, 4), lengths=lengths)
+    assert lengths.resize_(100).shape == (100,)
+
+
+@pytest.mark.parametrize("implementation", ["cpu", "reference"])
+def test_a_value_behind_a_huge_negative_bias_is_hidden(implementation):
+    v, bias = torch.tensor([math.nan, 1.0]).view(1, 2, 1, 1), torch.tensor([[[[torch.finfo().min, 0.0]]]])
+    with unifops.use(implementation):
+        assert unifops.attention(torch.ones(1, 1, 1, 1), torch.ones(1, 2, 1, 1), v, attn_mask=bias).item() == 1

@@ -11,7 +11,7 @@ from unifops.symbolic import map_leaves
 from unifops_conformance import runner
 from unifops_conformance.trial import Trial
 
-# How many leading axes are batch and time, or which ones grow, by argument.
+# The axes that a trace leaves unknown, by argument.
 DYNAMIC = {"x": (0, 1), "q": (0, 1), "k": (0, 1), "v": (0, 1), "beta": (0, 1), "log_decay": (0, 1), "decay": (0, 1)}
 DYNAMIC |= {"mask": (0, 1), "key_mask": (0, 1), "lengths": (0,), "cu_seqlens": (0,), "state": (0,), "cache": (0, 2)}
 DYNAMIC |= {"attn_mask": (2, 3)}

@@ -1,10 +1,13 @@
-"""Implementations on ONNX Runtime's fused nodes. Other runtimes lack those, so they are used only on request."""
+"""Implementations on ONNX Runtime's fused nodes. Other runtimes lack those, so they are used only on request.
+
+Conv has none here: in our layout, `CausalConvWithState` is slower than the standard ops.
+"""
 
 from functools import partial
 from typing import Any
 
 from unifops import RopeTable, native
-from unifops.arguments import Conv, Delta, Scoring
+from unifops.arguments import Delta, Scoring
 from unifops.plugin import Call, Implementation
 from unifops.sizes import Size, larger
 from unifops.symbolic import Symbol
@@ -18,14 +21,6 @@ def _fused(op: str, inputs: list[Any], results: list[tuple[Any, ...]], **attribu
 
 def _merged(x: Symbol) -> Symbol:
     return x if x.ndim == 3 else x.reshape((*x.shape[:2], x.shape[2] * x.shape[3]))
-
-
-def _conv(arrays: native.Arrays, args: Conv) -> tuple[Symbol, Symbol]:
-    """The node's own `channels_last` is slower than these transposes."""
-    x, state = args.x.mT, args.state.mT
-    inputs, options = [x, args.weight[:, None, :], args.bias, state], {"activation": "silu" if args.silu else "none"}
-    out, state = _fused("CausalConvWithState", inputs, [x.shape, state.shape], dilation=args.dilation, **options)
-    return out.mT, state.mT
 
 
 def _delta(arrays: native.Arrays, args: Delta) -> tuple[Symbol, Symbol]:
@@ -74,7 +69,7 @@ def _attend(arrays: native.Arrays, qkv: Any, cache: Any, lengths: Symbol, counts
 def _declines(call: Call, args: Any) -> str | None:
     if call.dtype == "float64":
         return "sums in float32, and the input is float64"
-    heads = [call.like] if call.op in ("apply_rope", "causal_conv1d") else [args.q, args.k, args.v]
+    heads = [call.like] if call.op == "apply_rope" else [args.q, args.k, args.v]
     if any(isinstance(size, Size) for x in heads for size in x.shape[2:]):
         return "needs fixed head sizes, which unifops_onnx.reshape keeps"
     if 0 in call.like.shape:
@@ -83,8 +78,6 @@ def _declines(call: Call, args: Any) -> str | None:
         return None
     if args.tokens.packed:
         return "takes no packed sequences"
-    if call.op == "causal_conv1d":
-        return None
     if call.op == "rope_attention" and not args.scoring.causal:
         return "takes causal attention only"
     if call.op == "gated_delta":
@@ -105,7 +98,6 @@ IMPLEMENTATIONS = tuple(
         held_back=lambda call, args: "runs on ONNX Runtime only",
     )
     for op, maths in (
-        ("causal_conv1d", native.around_conv(_conv)),
         ("gated_delta", native.around_delta(_delta)),
         ("apply_rope", native.apply_rope),
         ("rope_attention", native.around_cached_attention(_attend)),

@@ -5,43 +5,30 @@ from unifops.reference.sequences import Sequences
 
 
 def causal_conv1d(arrays: Arrays, args: Conv) -> tuple[Array, Array]:
-    xp, time, width = arrays.xp, args.tokens.time, args.weight.shape[1]
-    sequences, state = Sequences(arrays, args.tokens), initial_state(arrays, args)
-    x, history = sequences.clear(arrays.widen(args.x)), state.shape[1]
+    xp, tokens, (channels, width) = arrays.xp, args.tokens, args.weight.shape
+    sequences, history = Sequences(arrays, tokens), (width - 1) * args.dilation
+    x = sequences.clear(arrays.widen(args.x))
+    state = arrays.full((tokens.sequences, history, channels), 0) if args.state is None else arrays.widen(args.state)
+
     lags = [(width - 1 - tap) * args.dilation for tap in range(width)]
-    if sequences.whole:
-        stream = xp.concat((state, x), axis=1)
-        delayed = (stream[:, history - lag : history - lag + time, :] for lag in lags)
-        last = xp.take(stream, arrays.arange(history) + time, axis=1)  # a slice would keep the whole stream alive
-    else:
+    rows, last_ranks = arrays.arange(tokens.sequences)[:, None], sequences.counts[:, None] + arrays.arange(history)
+    if tokens.packed:
         owner, rank = sequences.owner, sequences.rank
         delayed = (sequences.clear(_inputs(sequences, x, state, owner, rank - lag)) if lag else x for lag in lags)
-        last = last_inputs(sequences, x, state)
+        state = _inputs(sequences, x, state, rows, last_ranks - history)
+    else:
+        stream, length = xp.concat((state, sequences.compact(x)), axis=1), history + tokens.time
+        delayed = (stream[:, history - lag : length - lag, :] for lag in lags)
+        state = take(xp, xp.reshape(stream, (tokens.batch * length, channels)), rows * length + last_ranks)
 
     first, *rest = (
         tap * past for tap, past in zip(xp.unstack(arrays.widen(args.weight), axis=1), delayed, strict=True)
     )
     out = sum(rest, first if args.bias is None else first + arrays.widen(args.bias))
-    return results(sequences, args, _silu(arrays, out) if args.silu else out, last)
-
-
-def initial_state(arrays: Arrays, args: Conv) -> Array:
-    shape = args.tokens.sequences, (args.weight.shape[1] - 1) * args.dilation, args.x.shape[2]
-    return arrays.full(shape, 0) if args.state is None else arrays.widen(args.state)
-
-
-def last_inputs(sequences: Sequences, x: Array, state: Array) -> Array:
-    arrays, (count, history, _) = sequences.arrays, state.shape
-    ranks = sequences.counts[:, None] - history + arrays.arange(history)
-    return _inputs(sequences, x, state, arrays.arange(count)[:, None], ranks)
-
-
-def results(sequences: Sequences, args: Conv, out: Array, state: Array) -> tuple[Array, Array]:
-    arrays = sequences.arrays
-    state = arrays.narrow(state)
+    out, state = _silu(arrays, out) if args.silu else out, arrays.narrow(state)
     if args.state is not None and args.state.dtype != arrays.wide:  # widening may have changed a NaN's bits
-        state = arrays.xp.where(aligned(sequences.counts > 0, state), state, args.state)
-    return arrays.narrow(sequences.clear(out)), state
+        state = xp.where(aligned(sequences.counts > 0, state), state, args.state)
+    return arrays.narrow(sequences.clear(out if tokens.packed else sequences.spread(out))), state
 
 
 def _inputs(sequences: Sequences, x: Array, state: Array, owner: Array, rank: Array) -> Array:

@@ -7,26 +7,13 @@ import math
 from collections.abc import Callable
 from typing import Any, TypeAlias
 
-from unifops.arguments import Conv, Delta, RopeAttention
+from unifops.arguments import Delta, RopeAttention
 from unifops.plugin import Array
-from unifops.reference import attention, conv, delta
+from unifops.reference import attention, delta
 from unifops.reference.arrays import Arrays, aligned
 from unifops.reference.sequences import Sequences
 
 Maths: TypeAlias = Callable[[Arrays, Any], Any]
-
-
-def around_conv(native: Callable[[Arrays, Conv], tuple[Array, Array]]) -> Maths:
-    """`native` gets rows that are padded on the right, and a state, in the dtype of sums. It may ignore the padding."""
-
-    def maths(arrays: Arrays, args: Conv) -> tuple[Array, Array]:
-        sequences, state, x = Sequences(arrays, args.tokens), conv.initial_state(arrays, args), arrays.widen(args.x)
-        weight, bias = arrays.widen(args.weight), None if args.bias is None else arrays.widen(args.bias)
-        out, last = native(arrays, args._replace(x=sequences.compact(x), weight=weight, bias=bias, state=state))
-        last = last if sequences.whole else conv.last_inputs(sequences, x, state)
-        return conv.results(sequences, args, sequences.spread(out), last)
-
-    return maths
 
 
 def around_delta(native: Callable[[Arrays, Delta], tuple[Array, Array]]) -> Maths:
