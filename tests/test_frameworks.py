@@ -99,7 +99,7 @@ def forced(name, function):
 
 
 def mlx_gradients(loss, inputs):
-    return mx.grad(loss, range(len(inputs)))(*inputs)
+    return mx.grad(lambda arrays: loss(*arrays))(inputs)
 
 
 def jax_gradients(loss, inputs):

@@ -123,7 +123,7 @@ def test_a_model_over_two_gigabytes_is_merged_a_layer_at_a_time(python, tmp_path
             return int(re.search(r"VmHWM:\\s+(\\d+)", pathlib.Path("/proc/self/status").read_text())[1]) * 1024
 
         before, path = peak(), unifops_onnx.merge([{str(layer)!r}] * 33, None, {str(tmp_path / "model.onnx")!r})
-        print(peak() - before, onnxruntime.InferenceSession(path).run(None, {{"x": np.ones((1, 4096), "f4")}})[0].min())
+        print(peak() - before, onnxruntime.InferenceSession(path).run(None, {{"x": np.ones((1, 4096), "f4")}})[0].min().item())
     """)
     memory, result = map(float, printed.split())
     size = (tmp_path / "model.onnx.data").stat().st_size
@@ -147,7 +147,10 @@ def test_files_that_do_not_chain_are_refused_and_nothing_is_lost(tmp_path):
     forked = linear_file(tmp_path / "forked.onnx", function=lambda weights, x: (x + 1, x + 2))
     for layers, message in (
         ([], "at least one file"),
-        ([linear_file(tmp_path / "wide.onnx", 4, 5)], r"x of .*good.onnx must be FLOAT \[0, 5\]"),
+        (
+            [linear_file(tmp_path / "wide.onnx", 5, function=lambda weights, x: x + 1)],
+            r"x of .*good.onnx must be FLOAT \[0, 5\]",
+        ),
         ([forked], "forked.onnx must have an input, and one output"),
         ([text], "text.onnx must be an ONNX model"),
     ):

@@ -83,7 +83,7 @@ class Size:
 
     __radd__, __rmul__ = __add__, __mul__
     __lt__, __le__, __gt__, __ge__ = map(_known, (operator.lt, operator.le, operator.gt, operator.ge))
-    __eq__, __ne__ = _known(operator.eq), _known(operator.ne)  # type: ignore[assignment]
+    __eq__, __ne__ = _known(operator.eq), _known(operator.ne)
 
     def __hash__(self) -> int:
         terms: Hashable = frozenset(self._terms.items())

@@ -6,16 +6,17 @@ from functools import partial
 import mlx.core as mx
 from mlx import nn
 
+from unifops.plugin import Array
 from unifops_bench.workloads import BLOCK, ROPE, Inputs, Run, dequantized, on_framework
 
 _MOST_TOKENS = 64  # for a linear layer; MLX would take ten seconds over a thousand
 
 
-def _conv(x: mx.array, weight: mx.array, state: mx.array) -> mx.array:
+def _conv(x: mx.array, weight: mx.array, state: mx.array) -> Array:
     return nn.silu(mx.conv1d(mx.concatenate([state, x], axis=1), weight[..., None], groups=len(weight)))
 
 
-def _delta(q: mx.array, k: mx.array, v: mx.array, beta: mx.array, log_decay: mx.array, state: mx.array) -> mx.array:
+def _delta(q: mx.array, k: mx.array, v: mx.array, beta: mx.array, log_decay: mx.array, state: mx.array) -> Array:
     return mx.fast.gated_delta_update(q * q.shape[3] ** -0.5, k, v, mx.exp(log_decay), beta, state.mT)[0]
 
 

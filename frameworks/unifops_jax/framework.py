@@ -95,7 +95,7 @@ class JAX(Framework):
         return lax.stop_gradient(array)
 
     def recompute(self, step: Callable[..., Any]) -> Callable[..., Any]:
-        return jax.checkpoint(step, prevent_cse=False)  # type: ignore[attr-defined,no-any-return]
+        return jax.checkpoint(step, prevent_cse=False)
 
     def scan(self, step: Step, carry: jax.Array, inputs: Sequence[jax.Array]) -> tuple[Any, tuple[Any, ...]]:
         return lax.scan(lambda state, slices: step(state, *slices), carry, tuple(inputs))

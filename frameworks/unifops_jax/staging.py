@@ -35,8 +35,8 @@ def _fill(skeleton: Skeleton, aliases: dict[int, int], context: Any, outputs: An
     targets, arrays = [np.asarray(each) for each in jax.tree.leaves(outputs)], [np.asarray(each) for each in inputs]
     if not skeleton.call.op.startswith("fp8"):  # where int32 is packed scales, not indices
         arrays = [array.astype(np.int64) if array.dtype == np.int32 else array for array in arrays]
-    for source, target in aliases.items():
-        arrays[source] = targets[target]
+    for source, at in aliases.items():
+        arrays[source] = targets[at]
     framework = NumPy()
     framework.host = _Outputs([each for at, each in enumerate(targets) if at not in aliases.values()])
     call, arguments = skeleton.filled(arrays)

@@ -10,6 +10,8 @@ from unifops.plugin import Call, Implementation
 
 
 def _delta(arrays: native.Arrays, args: Delta) -> tuple[mx.array, mx.array]:
+    assert args.gate is not None
+    assert args.state is not None
     decay = mx.exp(args.gate) if args.gate_is_log else args.gate
     out, state = mx.fast.gated_delta_update(args.q * args.scale, args.k, args.v, decay, args.beta, args.state.mT)
     return out, state.mT

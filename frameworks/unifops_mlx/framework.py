@@ -49,7 +49,7 @@ class MLX(Framework):
 
     def to_numpy(self, array: mx.array) -> HostArray:
         if array.dtype == mx.bfloat16:
-            return np.asarray(array.view(mx.uint16)).view(ml_dtypes.bfloat16)
+            return np.asarray(np.asarray(array.view(mx.uint16)).view(ml_dtypes.bfloat16))
         return np.asarray(array)
 
     def with_float64(self) -> AbstractContextManager[object]:

@@ -89,7 +89,7 @@ def _argument_like(name: str, values: HostArray) -> ndonnx.Array:
 
 
 def _flattened(tree: Mapping[Any, Any], prefix: str = "") -> dict[str, ndonnx.Array]:
-    flat = {}
+    flat: dict[str, ndonnx.Array] = {}
     for name, part in tree.items():
         if isinstance(part, tuple | list):
             part = part._asdict() if hasattr(part, "_asdict") else dict(enumerate(part))

@@ -18,7 +18,7 @@ from unifops_onnx.graph import OnnxGraph
 
 def _values(array: ndonnx.Array) -> HostArray | None:
     with contextlib.suppress(ValueError):
-        return array.unwrap_numpy()
+        return np.asarray(array.unwrap_numpy())
     return None
 
 
@@ -39,7 +39,7 @@ class ONNX(Framework):
         return ndonnx.asarray(np.asarray(array, order="C"))
 
     def to_numpy(self, array: ndonnx.Array) -> HostArray:
-        return array.unwrap_numpy()
+        return np.asarray(array.unwrap_numpy())
 
     def enter(self, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         graph = OnnxGraph()
@@ -57,8 +57,8 @@ class ONNX(Framework):
             return inputs[-1]
 
         result = function(*map_leaves(wrapped, args), **map_leaves(wrapped, kwargs))
-        map_leaves(lambda leaf: leaf is None or outputs.append(leaf), result)
-        model = graph.model(inputs, outputs)
+        map_leaves(outputs.append, result)
+        model = graph.model(inputs, [each for each in outputs if each is not None])
         if all(each.values is not None for each in inputs):  # ndonnx works on constants at once
             made = _run(model.SerializeToString(), {each.raw: each.values for each in inputs})
         else:

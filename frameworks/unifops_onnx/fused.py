@@ -24,6 +24,8 @@ def _merged(x: Symbol) -> Symbol:
 
 
 def _delta(arrays: native.Arrays, args: Delta) -> tuple[Symbol, Symbol]:
+    assert args.gate is not None
+    assert args.state is not None
     q, k, v, gate = (_merged(x) for x in (args.q, args.k, args.v, args.gate))
     heads = {"q_num_heads": args.q.shape[2], "kv_num_heads": args.v.shape[2]}
     inputs, results = [q, k, v, args.state, gate, args.beta], [v.shape, args.state.shape]
@@ -51,7 +53,7 @@ def _attend(arrays: native.Arrays, qkv: Any, cache: Any, lengths: Symbol, counts
 
     def attend(room: Any) -> tuple[Symbol, Symbol, Symbol]:
         last, total, real = (xp.asarray(each).astype("int32") for each in (lengths + counts - 1, room, counts))
-        inputs = [*map(_merged, (q, k, v)), keys, values, last, total, *[None] * 4, sinks, *[None] * 4, real]
+        inputs: list[Any] = [*map(_merged, (q, k, v)), keys, values, last, total, *[None] * 4, sinks, *[None] * 4, real]
         held = *keys.shape[:2], room, size
         out, new_keys, new_values = _fused("GroupQueryAttention", inputs, [inputs[0].shape, held, held], **options)
         return out, new_keys[:, :, :capacity, :dim], new_values[:, :, :capacity, :value_dim]

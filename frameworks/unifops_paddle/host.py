@@ -17,7 +17,7 @@ _ELEMENTS = {dtype: (name, np.dtype(getattr(ml_dtypes, name, name)).itemsize) fo
 
 class PaddleHost(HostBridge):
     def address(self, array: paddle.Tensor) -> int:
-        return array.data_ptr()
+        return int(array.data_ptr())
 
     def buffer(self, array: paddle.Tensor) -> Buffer:
         address = array.data_ptr()

@@ -38,12 +38,14 @@ class PaddleGraph(Graph):
         return paddle.shape(x.raw)[axis]
 
     def apply(self, function: str, *operands: Symbol) -> Any:
+        if function == "where" and operands[1].dtype == "float32" and len({each.shape for each in operands}) == 1:
+            return paddle._C_ops.where(*(each.raw for each in operands))  # its wrapper adds zeros, and so loses -0
         namespace = xp if function in ("where", "exp") else paddle
         return getattr(namespace, _RENAMED.get(function, function))(*(each.raw for each in operands))
 
     def cast(self, x: Symbol, dtype: str) -> Any:
         if dtype == "float8_e4m3fn":  # NaN would saturate, while this overflows to NaN
-            return paddle.cast(xp.where(paddle.isnan(x.raw), 470.0, x.raw), dtype)
+            return paddle.cast(paddle._C_ops.where(paddle.isnan(x.raw), paddle.full_like(x.raw, 470), x.raw), dtype)
         return xp.astype(x.raw, PADDLE_DTYPES[dtype])
 
     def stop_gradient(self, x: Symbol) -> Any:
@@ -62,6 +64,8 @@ class PaddleGraph(Graph):
         return paddle.transpose(x.raw, list(order))
 
     def slice(self, x: Symbol, axis: int, start: Any, stop: Any, step: int) -> Any:
+        if x.ndim > 6:  # more than its slices take
+            return self.take(x, x.unifops_framework.xp.arange(-((start - stop) // step)) * step + start, axis)
         if step == 1:
             return paddle.slice(x.raw, [axis], _sizes([start]), _sizes([stop]))
         return paddle.strided_slice(x.raw, [axis], _sizes([start]), _sizes([stop]), [step])

@@ -15,17 +15,17 @@ def causal_conv1d(arrays: Arrays, args: Conv) -> tuple[Array, Array]:
     if tokens.packed:
         owner, rank = sequences.owner, sequences.rank
         delayed = (sequences.clear(_inputs(sequences, x, state, owner, rank - lag)) if lag else x for lag in lags)
-        state = _inputs(sequences, x, state, rows, last_ranks - history)
+        last = _inputs(sequences, x, state, rows, last_ranks - history)
     else:
         stream, length = xp.concat((state, sequences.compact(x)), axis=1), history + tokens.time
         delayed = (stream[:, history - lag : length - lag, :] for lag in lags)
-        state = take(xp, xp.reshape(stream, (tokens.batch * length, channels)), rows * length + last_ranks)
+        last = take(xp, xp.reshape(stream, (tokens.batch * length, channels)), rows * length + last_ranks)
 
     first, *rest = (
         tap * past for tap, past in zip(xp.unstack(arrays.widen(args.weight), axis=1), delayed, strict=True)
     )
     out = sum(rest, first if args.bias is None else first + arrays.widen(args.bias))
-    out, state = _silu(arrays, out) if args.silu else out, arrays.narrow(state)
+    out, state = _silu(arrays, out) if args.silu else out, arrays.narrow(last)
     if args.state is not None and args.state.dtype != arrays.wide:  # widening may have changed a NaN's bits
         state = xp.where(aligned(sequences.counts > 0, state), state, args.state)
     return arrays.narrow(sequences.clear(out if tokens.packed else sequences.spread(out))), state

@@ -75,7 +75,7 @@ class Sequences:
 
 def typical_length(tokens: Tokens) -> int:
     if tokens.packed and on_host(tokens.starts):
-        return int(tokens.starts[-1]) // max(int(np.count_nonzero(tokens.counts())), 1)
+        return int(tokens.counts().sum()) // max(int(np.count_nonzero(tokens.counts())), 1)
     return tokens.time // larger(tokens.sequences, 1) if tokens.packed else tokens.time
 
 

@@ -143,7 +143,7 @@ class Symbol:
     __lshift__, __rshift__ = _operator("bitwise_left_shift"), _operator("bitwise_right_shift")
     __lt__, __gt__ = _operator("less"), _operator("less", reflected=True)
     __le__, __ge__ = _operator("less_equal"), _operator("less_equal", reflected=True)
-    __eq__ = _operator("equal")  # type: ignore[assignment]
+    __eq__ = _operator("equal")
 
     def __ne__(self, other: Any) -> "Symbol":  # type: ignore[override]
         return ~self.apply("equal", self, other)
