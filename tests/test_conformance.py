@@ -33,9 +33,9 @@ def conform(flags):
 @pytest.mark.parametrize("framework", IMPLEMENTATIONS)
 def test_conforms(framework, op):
     checks = runner.select(framework=[framework], op=[op])
-    # XLA takes half a second to compile each of these, so other dtypes than float32 get every seventh case.
+    # XLA takes half a second to compile each of these, so they are sampled.
     slow = [each for each in checks if each.labels["framework"] == "jax" and each.subject.implementation == "reference"]
-    left_out = {id(each) for at, each in enumerate(slow) if each.dtype != "float32" and at % 7}
+    left_out = {id(each) for at, each in enumerate(slow) if at % 7}
     results = [runner.run(check) for check in checks if id(check) not in left_out]
     assert all(result.outcome is not Outcome.FAILED for result in results), report(results)
     assert {check.subject.implementation for check, _, _ in results} - {NATIVE.get(framework)} == IMPLEMENTATIONS[

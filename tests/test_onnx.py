@@ -122,8 +122,10 @@ def test_a_model_over_two_gigabytes_is_merged_a_layer_at_a_time(python, tmp_path
         def peak():
             return int(re.search(r"VmHWM:\\s+(\\d+)", pathlib.Path("/proc/self/status").read_text())[1]) * 1024
 
-        before, path = peak(), unifops_onnx.merge([{str(layer)!r}] * 33, None, {str(tmp_path / "model.onnx")!r})
-        print(peak() - before, onnxruntime.InferenceSession(path).run(None, {{"x": np.ones((1, 4096), "f4")}})[0].min().item())
+        before = peak()
+        path = unifops_onnx.merge([{str(layer)!r}] * 33, None, {str(tmp_path / "model.onnx")!r})
+        print(peak() - before)
+        print(onnxruntime.InferenceSession(path).run(None, {{"x": np.ones((1, 4096), "f4")}})[0].min().item())
     """)
     memory, result = map(float, printed.split())
     size = (tmp_path / "model.onnx.data").stat().st_size

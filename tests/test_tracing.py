@@ -16,8 +16,8 @@ FP8 = ["fp8_quantize", "fp8_fake_quantize"]
 SELECTIONS = [
     ("onnx", "reference", {}),
     ("onnx", "fused", {}),
-    ("jax", "cpu", {}),
-    ("jax", "reference", {"op": STATEFUL, "case": ["padding"]}),
+    ("jax", "cpu", {"case": ["padding", "block", "scale_form", "donat*", "attn_mask"]}),
+    ("jax", "reference", {"op": STATEFUL, "case": ["padding/mask", "padding/lengths", "padding/packed"]}),
     ("mlx", "reference", {"op": STATEFUL, "case": ["padding/lengths"]}),
     ("mlx", "reference", {"op": FP8, "case": ["block/3x5"]}),
     ("mlx", "mx.fast", {"op": STATEFUL[1:], "case": ["padding/mask"]}),

@@ -15,7 +15,7 @@ from unifops.plugin import DTYPES, Buffer, HostBridge, buffer_address
 MLX_DTYPES: dict[str, mx.Dtype] = {name: getattr(mx, name) for name in DTYPES if hasattr(mx, name)} | {"bool": mx.bool_}
 _NAMES = {dtype: name for name, dtype in MLX_DTYPES.items()}
 _CACHE_LINE = 64
-_WORTH_A_GRAPH = 1 << 20  # bytes; evaluating any graph takes as long as copying half of this
+_WORTH_A_GRAPH = 1 << 19  # bytes; evaluating any graph takes as long as copying this many
 
 
 class _Unwritten(io.BytesIO):
