@@ -79,7 +79,8 @@ def test_an_unknown_name_is_refused():
 
 PLUGIN = """
 import numpy as np
-from unifops.plugin import HostBridge, Implementation, numpy_buffer
+from unifops.buffers import numpy_buffer
+from unifops.plugin import HostBridge, Implementation
 from unifops_numpy import NumPy
 
 

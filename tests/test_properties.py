@@ -13,9 +13,13 @@ from unifops_conformance.trial import Trial
 SIZES = st.sampled_from([1, 2, 7, 16, 24, 33, 64, 96, 128, 130, 256])
 
 
+def maybe_transposed(draw, array):
+    return array.mT.copy().mT if draw(st.booleans()) else array
+
+
 def conv(draw, trial, batch, time):
     channels, width, dilation = draw(SIZES | st.just(1100)), draw(st.integers(1, 6)), draw(st.integers(1, 3))
-    tokens = {"x": trial.normal(batch, time, channels)}
+    tokens = {"x": maybe_transposed(draw, trial.normal(batch, time, channels))}
     rows = {"state": trial.normal(batch, (width - 1) * dilation, channels)} if draw(st.booleans()) else {}
     options = {"weight": trial.normal(channels, width), "activation": draw(st.sampled_from([None, "silu"]))}
     return tokens | rows, options | {"dilation": dilation}
@@ -30,7 +34,7 @@ def delta(draw, trial, batch, time):
     if gate:
         arrays[gate] = trial.uniform(-1, 0, batch, time, heads, *channels)
     if draw(st.booleans()):
-        arrays["state"] = trial.normal(batch, heads, key_dim, value_dim, dtype="float32")
+        arrays["state"] = maybe_transposed(draw, trial.normal(batch, heads, key_dim, value_dim, dtype="float32"))
     return arrays, {"qk_l2norm": True}
 
 
@@ -59,7 +63,7 @@ def new_trial(draw, op, implementation):
 
 
 def padded_call(draw, trial):
-    batch, time = draw(st.integers(1, 3)), draw(st.sampled_from([1, 2, 5, 17, 70]))
+    batch, time = draw(st.integers(1, 3)), draw(st.sampled_from([1, 2, 5, 17, 70, 150]))
     arrays, options = STATEFUL[trial.op](draw, trial, batch, time)
     return arrays | {"mask": trial.random.random((batch, time)) < draw(st.sampled_from([0.3, 0.9, 1]))}, options
 

@@ -4,7 +4,6 @@ A `Framework` holds no op's maths and an `Implementation` need not name a framew
 either kind works with all of the other.
 """
 
-import ctypes
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
@@ -12,16 +11,14 @@ from dataclasses import dataclass
 from types import SimpleNamespace
 from typing import Any, NamedTuple, TypeAlias
 
-import numpy as np
 from numpy.typing import NDArray
+
+from unifops.buffers import Buffer, OpenMP
 
 Array: TypeAlias = Any
 """An array of any framework."""
 
 HostArray: TypeAlias = NDArray[Any]
-
-Buffer: TypeAlias = tuple[int, str, tuple[int, ...], tuple[int, ...], int]
-"""Host memory: its address, dtype name, shape, strides, and the bytes that one unit of stride stands for."""
 
 Step: TypeAlias = Callable[..., tuple[Array, tuple[Array, ...]]]
 
@@ -39,19 +36,6 @@ OPS = (
 FLOATS = ("float32", "bfloat16", "float16", "float64")
 INTEGERS = ("int64", "int32", "int16", "int8", "uint64", "uint32", "uint16", "uint8")
 DTYPES = (*FLOATS, *INTEGERS, "bool", "float8_e4m3fn", "float8_e5m2", "float8_e8m0fnu")
-
-
-class OpenMP(NamedTuple):
-    """The addresses of `GOMP_parallel` and `omp_get_thread_num`."""
-
-    parallel: int
-    thread_number: int
-
-    @classmethod
-    def linked_by(cls, library: str) -> "OpenMP | None":
-        functions = [getattr(ctypes.CDLL(library), name, None) for name in ("GOMP_parallel", "omp_get_thread_num")]
-        addresses = [ctypes.cast(function, ctypes.c_void_p).value or 0 for function in functions if function]
-        return cls(*addresses) if len(addresses) == 2 else None
 
 
 class HostBridge(ABC):
@@ -223,33 +207,3 @@ class Implementation:
 def namespace(base: object, **replacements: Any) -> Any:
     """A module's names, with some replaced or added."""
     return SimpleNamespace(**vars(base) | replacements)
-
-
-_DATA_POINTER = object.__basicsize__
-_read_pointer = ctypes.c_size_t.from_address
-_numpy_names: dict[np.dtype[Any], str] = {}
-
-
-def numpy_address(array: HostArray) -> int:
-    """Read from where NumPy's ABI keeps it. `array.ctypes.data` takes ten times as long."""
-    return _read_pointer(id(array) + _DATA_POINTER).value
-
-
-class _PyBuffer(ctypes.Structure):
-    _fields_ = ("address", ctypes.c_size_t), ("rest", ctypes.c_size_t * 10)
-
-
-def buffer_address(exporter: object) -> int:
-    """The address of an object with the buffer protocol, whatever its strides and format."""
-    view, strided = _PyBuffer(), 0x18
-    ctypes.pythonapi.PyObject_GetBuffer(ctypes.py_object(exporter), ctypes.byref(view), strided)
-    address: int = view.address
-    ctypes.pythonapi.PyBuffer_Release(ctypes.byref(view))
-    return address
-
-
-def numpy_buffer(array: HostArray) -> Buffer:
-    """`HostBridge.buffer` for a NumPy array, and so for any framework that can give a NumPy view."""
-    dtype = array.dtype
-    name = _numpy_names.get(dtype) or _numpy_names.setdefault(dtype, dtype.name)
-    return numpy_address(array), name, array.shape, array.strides, 1

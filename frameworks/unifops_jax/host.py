@@ -9,7 +9,8 @@ from typing import Any
 import jax
 import numpy as np
 
-from unifops.plugin import Buffer, Call, HostBridge
+from unifops.buffers import Buffer
+from unifops.plugin import Call, HostBridge
 from unifops_jax import staging
 from unifops_jax.records import split
 from unifops_numpy import aligned_empty

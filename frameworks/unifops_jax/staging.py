@@ -9,7 +9,8 @@ import numpy as np
 from jax.experimental.buffer_callback import buffer_callback
 
 import unifops
-from unifops.plugin import Call, Framework, HostArray, numpy_address
+from unifops.buffers import numpy_address
+from unifops.plugin import Call, Framework, HostArray
 from unifops_jax.records import Skeleton, split
 from unifops_numpy import NumPy, NumPyHost
 

@@ -10,7 +10,8 @@ import ml_dtypes
 import mlx.core as mx
 import numpy as np
 
-from unifops.plugin import DTYPES, Buffer, HostBridge, buffer_address
+from unifops.buffers import Buffer, buffer_address
+from unifops.plugin import DTYPES, HostBridge
 
 MLX_DTYPES: dict[str, mx.Dtype] = {name: getattr(mx, name) for name in DTYPES if hasattr(mx, name)} | {"bool": mx.bool_}
 _NAMES = {dtype: name for name, dtype in MLX_DTYPES.items()}

@@ -9,7 +9,8 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 
-from unifops.plugin import DTYPES, Array, Call, Framework, HostArray, HostBridge, numpy_address, numpy_buffer
+from unifops.buffers import numpy_address, numpy_buffer
+from unifops.plugin import DTYPES, Array, Call, Framework, HostArray, HostBridge
 
 _DTYPES = {name: np.dtype(getattr(ml_dtypes, name, name)) for name in DTYPES}
 _CACHE_LINE = 64

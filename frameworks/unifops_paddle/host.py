@@ -7,7 +7,8 @@ import ml_dtypes
 import numpy as np
 import paddle
 
-from unifops.plugin import DTYPES, Buffer, HostBridge
+from unifops.buffers import Buffer
+from unifops.plugin import DTYPES, HostBridge
 
 # Its uint16 is bfloat16 by another name, and few of its ops take the wider unsigned integers.
 _LACKING = "uint16", "uint32", "uint64", "float8_e8m0fnu"

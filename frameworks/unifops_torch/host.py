@@ -7,7 +7,8 @@ from typing import Any
 import torch
 from torch.autograd import forward_ad
 
-from unifops.plugin import DTYPES, Buffer, HostBridge, OpenMP
+from unifops.buffers import Buffer, OpenMP
+from unifops.plugin import DTYPES, HostBridge
 
 TORCH_DTYPES: dict[str, torch.dtype] = {name: getattr(torch, name) for name in DTYPES if hasattr(torch, name)}
 PLAIN = torch.Tensor, torch.nn.Parameter

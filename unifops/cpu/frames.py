@@ -5,8 +5,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from unifops.buffers import Buffer, numpy_address, numpy_buffer
 from unifops.padding import Tokens
-from unifops.plugin import DTYPES, Array, Buffer, HostArray, HostBridge, numpy_address, numpy_buffer
+from unifops.plugin import DTYPES, Array, HostArray, HostBridge
 
 MAX_RANK = 4
 

@@ -6,9 +6,10 @@ import math
 import mmap
 from collections.abc import Callable
 
+from unifops.buffers import Buffer
 from unifops.cpu.frames import ITEM_SIZE_BITS, KINDS
 from unifops.cpu.tape import recording
-from unifops.plugin import Array, Buffer, Call, HostBridge
+from unifops.plugin import Array, Call, HostBridge
 
 _HUGE_PAGE = 1 << 21
 _madvise = ctypes.CDLL(None).madvise if hasattr(mmap, "MADV_HUGEPAGE") else None

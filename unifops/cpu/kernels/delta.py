@@ -6,6 +6,7 @@ Columns of the state are independent, so a strip of them stays in the first-leve
 import math
 from typing import NamedTuple
 
+from unifops.cpu.kernels.columns import is_transposed, narrow_columns, widen_columns
 from unifops.cpu.kernels.delta_sweeps import (
     DECAYS,
     FACTORS,
@@ -83,7 +84,7 @@ def gated_delta(
     readers = scratch(worker, rows * pitch) if inputs.gate.shape[3] else keys
     values, factors = scratch(worker, rows * span), scratch(worker, rows * FACTORS)
     block = Block(key_dim, pitch, span, queries, keys, readers, decays, values, factors)
-    work = scratch(worker, 0 if _is_tiled(state) and _is_tiled(new_state) and tokens.time == 1 else key_dim * span)
+    work = scratch(worker, 0 if _is_tiled(state) and _is_tiled(new_state) and tokens.time == 1 else pitch * span)
 
     for index in tasks(worker, tokens.sequences * heads * spans):
         number, head, column = index // (heads * spans), index // spans % heads, index % spans * span
@@ -102,11 +103,11 @@ def _run(
     task: Task, block: Block, inputs: Inputs, options: Options, old: Tensor, out: Tensor, new: Tensor, work: Floats
 ) -> None:
     """Take the state from `old` to `new`, keeping it in `work` in between."""
-    sequence, key_dim, owed = task.sequence, block.key_dim, 1.0
+    sequence, owed = task.sequence, 1.0
     lone = sequence.count == 1 and new.shape[3] % WIDE_STRIP == 0
     width = task.columns if lone else STRIP
     if not given(old):
-        fill_zeros(address_of(work), 4 * key_dim * block.value_pitch)
+        fill_zeros(address_of(work), 4 * block.key_pitch * block.value_pitch)
     elif not _is_tiled(old):
         _transfer(work, width, old, task, False)
 
@@ -115,7 +116,7 @@ def _run(
         owed = _stage(block, inputs, options, task, first, count, owed)
         opens, closes = first == 0 and _is_tiled(old), first + count == sequence.count and _is_tiled(new)
         for at in range(0, task.columns, width):
-            home = Strip(work + at * key_dim, width)
+            home = Strip(work + at * block.key_pitch, width)
             source, last = _strip_of(old, task, at) if opens else home, _strip_of(new, task, at) if closes else home
             if lone:
                 step(block, width, source, last)
@@ -160,12 +161,19 @@ def _transfer(work: Floats, width: int, state: Tensor, task: Task, outward: bool
     """`work` holds one strip of `width` columns after another."""
     key_dim = state.shape[2]
     for at in range(0, task.columns, width):
-        for channel in range(key_dim):
-            place, elements = work + (at * key_dim + channel * width), skip(_state_row(state, task, channel), at)
-            if outward:
-                narrow(elements, place, min(width, task.columns - at))
-            else:
-                widen(place, elements, min(width, task.columns - at))
+        strip, count = work + at * ceil_to(key_dim, LANES), min(width, task.columns - at)
+        first = skip(_state_row(state, task, 0), at)
+        if not is_transposed(first, row(state, 0, 0).step):
+            for channel in range(key_dim):
+                elements = skip(_state_row(state, task, channel), at)
+                if outward:
+                    narrow(elements, strip + channel * width, count)
+                else:
+                    widen(strip + channel * width, elements, count)
+        elif outward:
+            narrow_columns(first, strip, width, key_dim, count)
+        else:
+            widen_columns(strip, width, first, key_dim, count)
 
 
 @inline
