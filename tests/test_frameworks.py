@@ -169,3 +169,39 @@ def test_all_work_in_one_process_in_any_import_order(python, order):
             out, _ = unifops.causal_conv1d(framework.from_numpy(x), framework.from_numpy(weight))
             assert (framework.to_numpy(out)[0, 3:] == 4).all()
     """)
+
+
+@pytest.mark.parametrize("name", ["mlx", "jax"])
+@pytest.mark.parametrize("form", ["mask", "attn_mask", "cu_seqlens"])
+def test_vmap_over_the_padding_alone(name, form):
+    rng, framework, vmap = np.random.default_rng(0), FRAMEWORKS[name], {"mlx": mx.vmap, "jax": jax.vmap}[name]
+    x = rng.standard_normal((1 if form == "cu_seqlens" else 2, 5, 2, 4), np.float32)
+    forms = {"mask": rng.random((2, 2, 5)) < 0.6, "attn_mask": rng.random((2, 2, 1, 5, 5)) < 0.6}
+    paddings = forms.get(form, np.array([[0, 2, 5], [0, 4, 4]]))
+
+    def attend(x, padding):
+        if form == "attn_mask":
+            return unifops.attention(x, x, x, attn_mask=padding)
+        return unifops.rope_attention(x, x, x, None, window=3, **{form: padding})[0]
+
+    actual = vmap(lambda padding: attend(framework.from_numpy(x), padding))(framework.from_numpy(paddings))
+    np.testing.assert_allclose(framework.to_numpy(actual), [attend(x, each) for each in paddings], atol=1e-6)
+
+
+@pytest.mark.parametrize("name", ["torch", "paddle"])
+def test_a_backward_pass_that_saved_a_donated_state_raises(name):
+    x, taps, weight = ones(name, 1, 1, 23), ones(name, 23, 4), ones(name, 23)
+    weight.requires_grad = True
+    for _ in range(4):  # the later calls are replayed
+        state = ones(name, 1, 3, 23)
+        loss = (weight * state).sum()
+        unifops.causal_conv1d(x, taps, state=state, donate=True)
+        with pytest.raises(RuntimeError, match=r"(?i)in-?place"):
+            loss.backward()
+
+
+def test_paddle_trains_through_keep_last_in_bfloat16():
+    x = paddle.ones([1, 5, 1, 4], "bfloat16")
+    x.stop_gradient = False
+    unifops.rope_attention(x, x, x, None)[1].keep_last(3).keys.astype("float32").sum().backward()
+    assert x.grad.astype("float32")[0, :, 0, 0].tolist() == [0, 0, 1, 1, 1]

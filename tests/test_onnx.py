@@ -1,5 +1,6 @@
 """Export and merge."""
 
+import ml_dtypes
 import ndonnx as ndx
 import numpy as np
 import onnx
@@ -164,3 +165,46 @@ def test_files_that_do_not_chain_are_refused_and_nothing_is_lost(tmp_path):
 def test_export_refuses_clashing_names(tmp_path):
     with pytest.raises(ValueError, match=r"distinct names, got \['x'\]"):
         linear_file(tmp_path / "model.onnx", function=lambda weights, x: {"x": x})
+
+
+def test_a_cache_that_drops_tokens_needs_offsets(tmp_path):
+    def step(x, past):
+        return {"present": unifops.rope_attention(x, x, x, ROPE, cache=past)[1].keep_last(2)}
+
+    x = ndx.argument(shape=("batch", "time", 1, 8), dtype=ndx.float32)
+    with pytest.raises(ValueError, match="offsets=True"):
+        unifops_onnx.session(step, {"x": x, "past": unifops_onnx.cache_argument(1, 8)})
+    session = unifops_onnx.session(step, {"x": x, "past": unifops_onnx.cache_argument(1, 8, offsets=True)})
+    values = np.ones((1, 3, 1, 8), "f4")
+    cache = expected = unifops.KVCache.empty(1, 1, 0, 8, like=values)._replace(offsets=np.array([0]))
+    for _ in range(2):
+        cache = unifops.KVCache(
+            *session.run(None, {"x": values} | {f"past.{name}": each for name, each in cache._asdict().items()})
+        )
+        expected = step(values, expected)["present"]
+    np.testing.assert_allclose(cache.keys[:, :, :2], expected.keys[:, :, :2], atol=1e-6)
+    assert cache.offsets.tolist() == [4]
+
+
+def test_other_tools_files_keep_packed_and_nested_external_weights(tmp_path):
+    model = onnx.parser.parse_model("""
+        <ir_version: 10, opset_import: ["": 21]>
+        layer (float[8] x) => (float[8] y) {
+            one = Constant <value_float = 1.0> ()
+            yes = Constant <value = bool {1}> ()
+            wide = DequantizeLinear(packed, one)
+            sum = Add(x, wide)
+            y = If(yes) <
+                then_branch = then () => (float[8] a) { a = Mul(sum, nested) },
+                else_branch = otherwise () => (float[8] b) { b = Identity(sum) }
+            >
+        }
+    """)
+    model.graph.initializer.append(onnx.numpy_helper.from_array(np.arange(8).astype(ml_dtypes.int4), "packed"))
+    subgraphs(model.graph.node[-1])[0].initializer.append(onnx.numpy_helper.from_array(np.full(8, 2, "f4"), "nested"))
+    (tmp_path / "theirs").mkdir()
+    onnx.save(model, layer := tmp_path / "theirs" / "layer.onnx", save_as_external_data=True, size_threshold=0)
+    merged = unifops_onnx.merge([layer, layer], None, tmp_path / "model.onnx")
+    np.testing.assert_array_equal(
+        onnxruntime.InferenceSession(merged).run(None, {"x": np.zeros(8, "f4")})[0], np.arange(8) * 6
+    )

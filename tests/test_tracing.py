@@ -119,3 +119,30 @@ def test_paddle_autocast_changes_nothing():
         expected = unifops.attention(x, x, x)
         with paddle.amp.auto_cast(dtype="bfloat16", level="O2"):
             np.testing.assert_array_equal(unifops.attention(x, x, x), expected)
+
+
+def test_a_table_is_an_argument_of_jit():
+    x, angles = jax.numpy.ones((1, 3, 1, 4)), jax.numpy.arange(6.0).reshape(1, 3, 2)
+    table = unifops.RopeTable(jax.numpy.cos(angles), jax.numpy.sin(angles), interleaved=True)
+    np.testing.assert_allclose(jax.jit(unifops.apply_rope)(x, table), unifops.apply_rope(x, table), atol=1e-6)
+
+
+@pytest.mark.parametrize("full_graph", [False, True])
+def test_to_static_takes_a_cache_and_builds_a_rope(full_graph):
+    def step(x, cache):
+        return unifops.rope_attention(x, x, x, unifops.Rope(4), cache=cache)[0]
+
+    x = paddle.randn([1, 2, 1, 4])
+    _, cache = unifops.rope_attention(x, x, x, None)
+    np.testing.assert_allclose(paddle.jit.to_static(step, full_graph=full_graph)(x, cache), step(x, cache), atol=1e-5)
+
+
+def test_a_saved_paddle_program_loads(tmp_path):
+    class Model(paddle.nn.Layer):
+        def forward(self, x):
+            return unifops.attention(x, x, unifops.fp8_fake_quantize(x, block=(1, 4)))
+
+    x = paddle.randn([2, 5, 1, 4])
+    expected = Model()(x)
+    paddle.jit.save(Model(), str(tmp_path / "model"), input_spec=[paddle.static.InputSpec([None, None, 1, 4])])
+    np.testing.assert_allclose(paddle.jit.load(str(tmp_path / "model"))(x), expected, atol=1e-5)

@@ -53,7 +53,10 @@ class HostBridge(ABC):
         return self.buffer(array)[0]
 
     def mode(self) -> Hashable:
-        """The framework's settings that bear on `Framework.describe`. None prevents replay."""
+        """The framework's settings that bear on `Framework.describe`. None prevents replay.
+
+        Replay needs `reclaim` to return the array that it is given.
+        """
         return None
 
     def layout(self, array: Array) -> tuple[Hashable, ...] | None:

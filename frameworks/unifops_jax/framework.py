@@ -18,7 +18,13 @@ from unifops_jax.records import Skeleton, split
 _DTYPES = {name: np.dtype(getattr(jnp, name)) for name in DTYPES}
 
 jax.export.register_namedtuple_serialization(KVCache, serialized_name="unifops.KVCache")
-jax.export.register_namedtuple_serialization(RopeTable, serialized_name="unifops.RopeTable")
+# Its pairing is an option, not data.
+jax.tree_util.register_pytree_node(
+    RopeTable, lambda table: (table[:2], bool(table.interleaved)), lambda flag, angles: RopeTable._make((*angles, flag))
+)
+jax.export.register_pytree_node_serialization(
+    RopeTable, serialized_name="unifops.RopeTable", serialize_auxdata=lambda flag: bytes(flag), deserialize_auxdata=bool
+)
 
 
 class _Dtypes(Mapping[str, Any]):
@@ -48,10 +54,13 @@ class _Namespace:
         return x / lax.optimization_barrier(jnp.broadcast_to(divisor, x.shape))  # type: ignore[no-any-return]
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1))
-def _compiled(maths: Callable[[Call, Any], Any], skeleton: Skeleton, *arrays: jax.Array) -> Any:
-    with jax.default_matmul_precision("highest"), jax.numpy_rank_promotion("allow"):
-        return skeleton.run(maths, *arrays)
+@functools.lru_cache(128)  # a program holds on to scores of memory maps, of which a process may have only so many
+def _compiled(maths: Callable[[Call, Any], Any], skeleton: Skeleton) -> Callable[..., Any]:
+    def run(*arrays: jax.Array) -> Any:
+        with jax.default_matmul_precision("highest"), jax.numpy_rank_promotion("allow"):
+            return skeleton.run(maths, *arrays)
+
+    return jax.jit(run)
 
 
 class JAX(Framework):
@@ -80,7 +89,7 @@ class JAX(Framework):
     def evaluate(self, maths: Callable[[Call, Any], Any], call: Call, arguments: Any) -> Any:
         # Op by op, an eager call would compile each of hundreds of steps, and its scan afresh every time.
         skeleton, arrays = split(call, arguments)
-        return _compiled(maths, skeleton, *arrays)
+        return _compiled(maths, skeleton)(*arrays)
 
     def from_numpy(self, array: HostArray, device: Any = None) -> jax.Array:
         return jnp.asarray(array)

@@ -75,11 +75,8 @@ def _reference(skeleton: Skeleton, *arrays: jax.Array) -> Any:
     return skeleton.run(_implementation(call.op, call.framework, "reference").run, *arrays)
 
 
-_cached = jax.jit(_kernel, static_argnums=(0, 1))
-
-
 def staged(call: Call, arguments: Any) -> Any:
     skeleton, arrays = split(call, arguments)
     places = {id(array): at for at, array in enumerate(arrays)}
     donated = tuple(places[id(each)] for each in _donated(arguments) if each is not None)
-    return _cached(skeleton, donated if len(set(donated)) == len(donated) else (), *arrays)
+    return _kernel(skeleton, donated if len(set(donated)) == len(donated) else (), *arrays)

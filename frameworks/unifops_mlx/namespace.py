@@ -31,7 +31,6 @@ xp = namespace(
     concat=lambda parts, axis: mx.concatenate(list(parts), axis),
     cumulative_sum=_cumulative_sum,
     full=_placeless(mx.full),
-    searchsorted=lambda edges, x, side: mx.searchsorted(edges, x, side=side).astype(mx.int64),
     signbit=_signbit,
     stack=lambda parts, axis=0: mx.stack(list(parts), axis),
     zeros=_placeless(mx.zeros),

@@ -5,6 +5,7 @@ import tempfile
 import weakref
 from collections.abc import Callable, Mapping
 from contextlib import nullcontext
+from itertools import starmap
 from pathlib import Path
 from typing import Any
 
@@ -19,13 +20,12 @@ from unifops_onnx.framework import ONNX
 
 
 def cache_argument(
-    heads: int, dim: int, value_dim: int | None = None, *, dtype: Any = ndonnx.float32, batch: int | str = "batch"
+    heads: int, dim: int, value_dim: int | None = None, *, dtype: Any = ndonnx.float32, offsets: bool = False
 ) -> unifops.KVCache:
-    """A graph input for a cache of any capacity, 0 included."""
-    keys, values = (
-        ndonnx.argument(shape=(batch, heads, "past", size), dtype=dtype) for size in (dim, value_dim or dim)
-    )
-    return unifops.KVCache(keys, values, ndonnx.argument(shape=(batch,), dtype=ndonnx.int64))
+    """A graph input for a cache of any batch and capacity, 0 included. `keep_last` needs it to have `offsets`."""
+    parts = [ndonnx.argument(shape=("batch", heads, "past", size), dtype=dtype) for size in (dim, value_dim or dim)]
+    counts = [ndonnx.argument(shape=("batch",), dtype=ndonnx.int64) for _ in range(1 + offsets)]
+    return unifops.KVCache(*parts, *counts)
 
 
 def export(
@@ -54,11 +54,15 @@ def export(
     if len(set(names)) < len(names):
         twice = sorted({name for name in names if names.count(name) > 1})
         raise ValueError(f"export: inputs, weights and outputs must have distinct names, got {twice} twice")
+    if _has(outputs, "offsets") and _has(named, "keys") and not _has(named, "offsets"):
+        raise ValueError(
+            "export: a cache must come in with offsets if one goes out with them: cache_argument(offsets=True)"
+        )
 
     model = ndonnx.build(named | traced, outputs)
     del model.graph.input[len(named) :], model.metadata_props[:]
-    found = [*files.take_weights(model.graph, Path()), *map(files.Weight._make, stored.items())]
-    files.write(model, found, sum(each.values.nbytes for each in found), Path(path))
+    found = [*files.take_weights(model.graph, Path()), *starmap(files.Weight.of, stored.items())]
+    files.write(model, found, sum(each.data.size for each in found), Path(path))
     return Path(path)
 
 
@@ -80,6 +84,10 @@ def session(
         raise
     weakref.finalize(ready, shutil.rmtree, folder, ignore_errors=True)  # it maps external data, and may load again
     return ready
+
+
+def _has(named: Mapping[str, Any], part: str) -> bool:
+    return any(name.endswith(f".{part}") for name in named)
 
 
 def _argument_like(name: str, values: HostArray) -> ndonnx.Array:

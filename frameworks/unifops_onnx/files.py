@@ -11,6 +11,7 @@ import onnx
 from onnx import external_data_helper, helper, numpy_helper
 
 from unifops.plugin import HostArray
+from unifops_onnx.graph import subgraphs
 
 PathLike: TypeAlias = str | os.PathLike[str]
 
@@ -20,38 +21,58 @@ _ALIGNMENT = 1 << 16  # of external data, which lets a runtime map it
 
 
 class Weight(NamedTuple):
-    name: str
-    values: HostArray
+    """`header` is a tensor without its data. The data stays raw bytes, since some types pack two elements in one."""
+
+    header: onnx.TensorProto
+    data: HostArray
+
+    @classmethod
+    def of(cls, name: str, values: HostArray) -> "Weight":
+        header = onnx.TensorProto(name=name, dims=values.shape, data_type=helper.np_dtype_to_tensor_dtype(values.dtype))
+        return cls(header, np.ravel(values).view(np.uint8))
 
 
 def take_weights(graph: onnx.GraphProto, folder: Path) -> Iterator[Weight]:
-    """Take the initializers and large constants out of a graph. External ones are mapped, not read."""
-    for at in reversed(range(len(graph.node))):
-        node = graph.node[at]
-        if node.op_type == "Constant" and _is_large(tensor := node.attribute[0].t):
-            yield Weight(node.output[0], _values(tensor, folder))
-            del graph.node[at]
-    names = {tensor.name for tensor in graph.initializer}
-    for at in reversed([at for at, each in enumerate(graph.input) if each.name in names]):
+    """Take the large initializers and constants out of a graph. External ones are mapped, not read."""
+    defaults = {tensor.name for tensor in graph.initializer}
+    for at in reversed([at for at, each in enumerate(graph.input) if each.name in defaults]):
         del graph.input[at]
-    while graph.initializer:
-        tensor = graph.initializer.pop()
-        yield Weight(tensor.name, _values(tensor, folder))
+    for at in reversed(range(len(graph.initializer))):
+        if _is_large(tensor := graph.initializer[at]):
+            yield _weight(tensor.name, tensor, folder)
+            del graph.initializer[at]
+    for at in reversed(range(len(graph.node))):
+        if (node := graph.node[at]).op_type == "Constant" and _is_large(tensor := node.attribute[0].t):
+            yield _weight(node.output[0], tensor, folder)
+            del graph.node[at]
+    _read_in(graph, folder)
+
+
+def _read_in(graph: onnx.GraphProto, folder: Path) -> None:
+    """Bring what is still external, as in the body of a loop, into the graph."""
+    held = (each.t for node in graph.node for each in node.attribute)
+    for tensor in filter(external_data_helper.uses_external_data, (*graph.initializer, *held)):
+        header, data = _weight(tensor.name, tensor, folder)
+        tensor.CopyFrom(header)
+        tensor.raw_data = data.tobytes()
+    for inner in (each for node in graph.node for each in subgraphs(node)):
+        _read_in(inner, folder)
 
 
 def _is_large(tensor: onnx.TensorProto) -> bool:
-    return external_data_helper.uses_external_data(tensor) or len(tensor.raw_data) >= _SMALLEST_WEIGHT
+    external = external_data_helper.uses_external_data(tensor)
+    return external or (tensor.data_type != tensor.STRING and tensor.ByteSize() >= _SMALLEST_WEIGHT)
 
 
-def _values(tensor: onnx.TensorProto, folder: Path) -> HostArray:
+def _weight(name: str, tensor: onnx.TensorProto, folder: Path) -> Weight:
+    header = onnx.TensorProto(name=name, dims=tensor.dims, data_type=tensor.data_type)
     if not external_data_helper.uses_external_data(tensor):
-        return numpy_helper.to_array(tensor)
+        raw = tensor.raw_data or numpy_helper.from_array(numpy_helper.to_array(tensor)).raw_data
+        return Weight(header, np.frombuffer(raw, np.uint8))
     place = external_data_helper.ExternalDataInfo(tensor)
-    file = (folder / place.location).resolve()
-    if not file.is_relative_to(folder.resolve()):
-        raise ValueError(f"the data of {tensor.name!r} must lie in its model's folder, got {place.location!r}")
-    dtype = helper.tensor_dtype_to_np_dtype(tensor.data_type)
-    return np.memmap(file, dtype, "r", place.offset or 0, tuple(tensor.dims))
+    if Path(place.location).is_absolute() or ".." in Path(place.location).parts:
+        raise ValueError(f"the data of {name!r} must lie in its model's folder, got {place.location!r}")
+    return Weight(header, np.memmap(folder / place.location, np.uint8, "r", place.offset or 0, place.length))
 
 
 def write(model: onnx.ModelProto, weights: Iterable[Weight], size: int, path: Path) -> None:
@@ -59,27 +80,21 @@ def write(model: onnx.ModelProto, weights: Iterable[Weight], size: int, path: Pa
     data_name = f"{path.name}.data"
     with tempfile.TemporaryDirectory(dir=path.parent) as drafts:
         draft, data_draft = Path(drafts, path.name), Path(drafts, data_name)
-        with draft.open("wb") as file, data_draft.open("wb") as data:
+        with draft.open("wb") as file, data_draft.open("wb") as data_file:
             file.write(model.SerializeToString())
-            for name, values in weights:
-                if size <= LARGEST_FILE or values.nbytes < _SMALLEST_WEIGHT:
-                    tensor = numpy_helper.from_array(values, name)
-                else:
-                    tensor = _external(name, values, data_name, data.seek(-data.tell() % _ALIGNMENT, os.SEEK_CUR))
-                    values.tofile(data)
+            for header, data in weights:
                 # Protobuf merges messages that follow one another, so no more than one weight is ever in memory.
-                file.write(onnx.ModelProto(graph=onnx.GraphProto(initializer=[tensor])).SerializeToString())
+                addition = onnx.ModelProto(graph=onnx.GraphProto(initializer=[header]))
+                (tensor,) = addition.graph.initializer
+                if size <= LARGEST_FILE or data.size < _SMALLEST_WEIGHT:
+                    tensor.raw_data = data.tobytes()
+                else:
+                    offset = data_file.seek(-data_file.tell() % _ALIGNMENT, os.SEEK_CUR)
+                    data_file.write(data.data)
+                    tensor.data_location = tensor.EXTERNAL
+                    for key, value in {"location": data_name, "offset": offset, "length": data.size}.items():
+                        tensor.external_data.add(key=key, value=str(value))
+                file.write(addition.SerializeToString())
         if data_draft.stat().st_size:
             data_draft.replace(path.with_name(data_name))
         draft.replace(path)
-
-
-def _external(name: str, values: HostArray, location: str, offset: int) -> onnx.TensorProto:
-    place = {"location": location, "offset": offset, "length": values.nbytes}
-    return onnx.TensorProto(
-        name=name,
-        dims=values.shape,
-        data_type=helper.np_dtype_to_tensor_dtype(values.dtype),
-        data_location=onnx.TensorProto.EXTERNAL,
-        external_data=[onnx.StringStringEntryProto(key=key, value=str(value)) for key, value in place.items()],
-    )

@@ -60,12 +60,14 @@ def merge(
     hidden = None
     for part in parts:
         model = part.load()
-        size += sum(weight.values.nbytes for weight in files.take_weights(model.graph, part.path.parent))
+        size += sum(weight.data.size for weight in files.take_weights(model.graph, part.path.parent))
         for opset in model.opset_import:
             if opsets.setdefault(opset.domain, opset.version) != opset.version:
                 raise ValueError(f"merge: {part.path} must use opset {opsets[opset.domain]}, got {opset.version}")
         merged.ir_version = max(merged.ir_version, model.ir_version)
         hidden = _append(merged.graph, model.graph, part, hidden, is_last=part is parts[-1])
+    if clashes := {each.name for each in merged.graph.input} & {each.name for each in merged.graph.output}:
+        raise ValueError(f"merge: the last file's outputs must be named unlike every input, got {sorted(clashes)}")
     del merged.opset_import[:]
     merged.opset_import.extend(helper.make_opsetid(*each) for each in opsets.items())
     files.write(merged, _weights(parts), size, Path(path))
@@ -75,7 +77,8 @@ def merge(
 def _weights(parts: Sequence[_Part]) -> Iterator[files.Weight]:
     for part in parts:
         for weight in files.take_weights(part.load().graph, part.path.parent):
-            yield weight._replace(name=part.own(weight.name))
+            weight.header.name = part.own(weight.header.name)
+            yield weight
 
 
 def _append(
@@ -104,6 +107,7 @@ def _append(
         else:
             merged.input.append(each)
     merged.node.extend(graph.node)
+    merged.initializer.extend(graph.initializer)
     merged.output.extend(presents)
     for result in reversed(results if is_last else ()):
         merged.output.insert(0, result)

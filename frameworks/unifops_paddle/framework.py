@@ -1,5 +1,6 @@
 """What the ops need to know about Paddle."""
 
+import inspect
 import os
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -57,8 +58,12 @@ class Paddle(Framework):
             shape = [None if size < 0 else size for size in value.shape]
             return stand_in.symbol(paddle.assign(value), self.dtype_names.get(value.dtype, str(value.dtype)), shape)
 
+        arguments = inspect.signature(function).bind(*args, **kwargs).arguments
+        for name, record in (("cache", unifops.KVCache), ("rope", unifops.RopeTable)):
+            if isinstance(arguments.get(name), list):  # what `to_static` makes of a named tuple
+                arguments[name] = record(*arguments[name])
         with paddle.amp.auto_cast(enable=False):
-            result = function(*map_leaves(wrapped, args), **map_leaves(wrapped, kwargs))
+            result = function(**map_leaves(wrapped, arguments))
         return map_leaves(lambda leaf: None if leaf is None else leaf.raw, result)
 
     def describe(self, arrays: Sequence[paddle.Tensor]) -> tuple[str, bool, bool]:

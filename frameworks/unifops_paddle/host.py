@@ -39,4 +39,7 @@ class PaddleHost(HostBridge):
         return None
 
     def reclaim(self, donated: paddle.Tensor) -> paddle.Tensor | None:
-        return donated if donated.stop_gradient else None
+        if not donated.stop_gradient:
+            return None
+        donated._bump_inplace_version()  # a backward pass that saved it must raise
+        return donated

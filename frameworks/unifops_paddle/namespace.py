@@ -48,6 +48,12 @@ def _take(x: Tensor, indices: Tensor, axis: int) -> Tensor:
     return paddle.gather(x, indices, axis)
 
 
+def _concat(parts: Sequence[Tensor], axis: int = 0) -> Tensor:
+    if parts[0].dtype in _UNSUPPORTED:  # it has a kernel, but its gradient has none
+        return _concat([each.astype("float32") for each in parts], axis).astype(parts[0].dtype)
+    return paddle.concat(parts, axis)
+
+
 def _cumulative_sum(x: Tensor, axis: int = 0, include_initial: bool = False) -> Tensor:
     return paddle.cumsum(paddle.concat([x.new_zeros([1]), x]) if include_initial else x, axis)
 
@@ -63,11 +69,11 @@ xp = namespace(
     asarray=_asarray,
     astype=_astype,
     bitwise_and=lambda x, bits: x & paddle.full([], bits, x.dtype),
+    concat=_concat,
     cumulative_sum=_cumulative_sum,
     exp=_exp,
     max=_reduction(paddle.amax),
     reshape=_reshape,
-    searchsorted=lambda edges, x, side: paddle.searchsorted(edges, x, right=side == "right"),
     signbit=lambda x: x.view(paddle.int32) < 0,
     sum=_reduction(paddle.sum),
     take=_take,

@@ -28,6 +28,8 @@ class PaddleGraph(Graph):
     def constant(self, values: HostArray) -> Any:
         if not values.size:
             return paddle.zeros(values.shape, values.dtype)
+        if values.dtype.kind == "f" and (unknown := np.isnan(values)).any():  # a saved program with NaN cannot load
+            return self.constant(np.where(unknown, 0, values)) / self.constant(np.asarray(~unknown, values.dtype))
         if values.dtype.kind == "f" and np.signbit(values[values == 0]).any():  # a program stores -0 as 0
             return paddle.assign(abs(values)) * paddle.assign(np.copysign(1, values, dtype=values.dtype))
         if values.ndim:

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch.autograd import forward_ad
+from torch.autograd.graph import increment_version
 
 from unifops.buffers import Buffer, OpenMP
 from unifops.plugin import DTYPES, HostBridge
@@ -52,7 +53,10 @@ class TorchHost(HostBridge):
         return None
 
     def reclaim(self, donated: torch.Tensor) -> torch.Tensor | None:
-        return None if donated.requires_grad else donated
+        if donated.requires_grad:
+            return None
+        increment_version(donated)  # a backward pass that saved it must raise
+        return donated
 
     def threads(self) -> tuple[int, OpenMP | None]:
         # torch's threads spin for a while after each op, so threads of our own would fight them for the cores.

@@ -54,7 +54,11 @@ def reclaimed(host: HostBridge, donated: Array | None, *inputs: Array | None) ->
             start, end = extent(host.buffer(array))
             if start < high and low < end:
                 return None
-    return None if _reach(*buffer[1:])[2] else donated
+    if _reach(*buffer[1:])[2]:
+        return None
+    if tape := recording.get():
+        tape.donations.append(donated)
+    return donated
 
 
 def extent(buffer: Buffer) -> tuple[int, int]:

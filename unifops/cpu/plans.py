@@ -42,15 +42,14 @@ class Plan:
         if unread or not all(map(self._address, inputs)) or sum(each.size for each in self._kept) > _MOST_KEPT:
             raise UnrepeatableError
 
-        self._used.clear()
-        self._result = self._builder(result)
-        # An input that comes back was donated. It meets another when their addresses differ by an amount in this range.
+        self._result, self._donated = self._builder(result), [*map(self._slot, tape.donations)]
+        # A donated input meets another when their addresses differ by an amount in this range.
         spans = [[edge - buffer[0] for edge in extent(buffer)] for buffer in buffers[: len(inputs)]]
         self._apart = [
             (donated, other, spans[donated][0] - end, spans[donated][1] - start)
-            for donated in self._used
+            for donated in self._donated
             for other, (start, end) in enumerate(spans)
-            if other != donated < len(inputs)
+            if other != donated
         ]
 
     def __call__(self, arrays: list[Array]) -> Any:
@@ -64,6 +63,8 @@ class Plan:
         for donated, other, low, high in self._apart:
             if low < addresses[other] - addresses[donated] < high:
                 return None
+        for donated in self._donated:
+            self._host.reclaim(arrays[donated])
         for allocate in self._allocators:
             arrays.append(array := allocate())
             addresses.append(self._address(array))
@@ -99,13 +100,12 @@ class Plan:
         if result is None:
             return lambda arrays: None
         if isinstance(result, tuple):
-            make, parts = getattr(result, "_make", tuple), [self._builder(part) for part in result]
-            if make is tuple and all(id(part) in self._slots for part in result):
+            if type(result) is tuple and all(id(part) in self._slots for part in result):
                 return itemgetter(*map(self._slot, result))
+            make, parts = getattr(result, "_make", tuple), [self._builder(part) for part in result]
             return lambda arrays: make([part(arrays) for part in parts])
         framework = self._framework
         if id(result) not in self._slots and framework.dtype_names[result.dtype] == "int64":  # a cache's lengths
             values = np.array(framework.to_numpy(result))
             return lambda arrays: framework.from_numpy(values.copy())
-        self._used.add(slot := self._slot(result))
-        return itemgetter(slot)
+        return itemgetter(self._slot(result))

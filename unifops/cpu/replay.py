@@ -116,7 +116,7 @@ def replayable(function: Callable[Parameters, Result]) -> Callable[Parameters, R
 
 
 def _record(keyer: _Keyer, arrays: list[Array], run: Callable[[], Result]) -> tuple[Result, Plan | str]:
-    token = recording.set(tape := Tape([], []))
+    token = recording.set(tape := Tape([], [], []))
     try:
         with explain() as report:
             result = run()

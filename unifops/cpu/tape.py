@@ -1,4 +1,4 @@
-"""A record of what one call allocates and launches."""
+"""A record of what one call allocates, launches and overwrites."""
 
 from contextvars import ContextVar
 from typing import Any, NamedTuple
@@ -15,6 +15,7 @@ class Launch(NamedTuple):
 class Tape(NamedTuple):
     allocations: list[Array]
     launches: list[Launch]
+    donations: list[Array]
 
 
 recording: ContextVar[Tape | None] = ContextVar("unifops.tape", default=None)

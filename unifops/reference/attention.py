@@ -39,7 +39,7 @@ def rope_attention(arrays: Arrays, args: RopeAttention) -> tuple[Array, Array, A
     def append(old: Array | None, new: Array) -> Array:
         new = xp.moveaxis(sequences.gather(new, arrays.arange(args.tokens.sequences)[:, None], ranks), 1, 2)
         old = 0.0 if old is None else pad(arrays.framework, arrays.widen(old), 2, past.capacity)
-        return arrays.narrow(xp.where(in_use & (ranks >= 0)[:, None, :, None], new, old))
+        return arrays.narrow(xp.where(xp.logical_and(in_use, (ranks >= 0)[:, None, :, None]), new, old))
 
     keys, values = append(past.keys, k), append(past.values, v)
     in_use, slot = in_use[:, :, : past.filled, :], slot[: past.filled, None]
@@ -48,7 +48,7 @@ def rope_attention(arrays: Arrays, args: RopeAttention) -> tuple[Array, Array, A
         return _unmasked(arrays, q, k, v, args.scoring), keys, values
     out = attend(sequences, q, slots, Keys(k, v, xp.where(in_use, slot, -1)), args.scoring, None)
     if past.may_overflow:
-        out = xp.where(aligned(sequences.real & (slots >= past.capacity), out), math.nan, out)
+        out = xp.where(aligned(xp.logical_and(sequences.real, slots >= past.capacity), out), math.nan, out)
     return arrays.narrow(out), keys, values
 
 

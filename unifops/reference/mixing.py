@@ -54,10 +54,10 @@ def _in_blocks(
     def block(keys: Keys, q: Array, ranks: Array, allowed: Array | None = None) -> Array:
         if scoring.window is not None and allowed is None:
             keys = _in_reach(arrays, keys, ranks, scoring.window)
-        seen, bias = _visible(ranks[:, None, :, None], keys.ranks.mT, scoring), None
+        seen, bias = _visible(arrays, ranks[:, None, :, None], keys.ranks.mT, scoring), None
         if allowed is not None:
             bias = None if allowed.dtype == xp.bool else arrays.widen(allowed[:, None, :, :])
-            seen = seen & (allowed[:, None, :, :] if bias is None else bias != -math.inf)
+            seen = xp.logical_and(seen, allowed[:, None, :, :] if bias is None else bias != -math.inf)
         out = mix(arrays, xp.moveaxis(q, 1, 2), keys, seen, bias, scoring)
         return xp.moveaxis(_put_back(arrays, out, keys, seen) if guarded else out, 1, 2)
 
@@ -120,9 +120,10 @@ def _in_reach(arrays: Arrays, keys: Keys, ranks: Array, window: int) -> Keys:
     return Keys(*(None if part is None else near(part) for part in keys))
 
 
-def _visible(query_ranks: Array, key_ranks: Array, scoring: Scoring) -> Array:
-    seen = (key_ranks >= 0) & (key_ranks <= query_ranks) if scoring.causal else key_ranks >= 0
-    return seen if scoring.window is None else seen & (query_ranks - key_ranks < scoring.window)
+def _visible(arrays: Arrays, query_ranks: Array, key_ranks: Array, scoring: Scoring) -> Array:
+    both, seen = arrays.xp.logical_and, key_ranks >= 0  # not `&`, which MLX's vmap gets wrong
+    seen = both(seen, key_ranks <= query_ranks) if scoring.causal else seen
+    return seen if scoring.window is None else both(seen, query_ranks - key_ranks < scoring.window)
 
 
 def _mix(arrays: Arrays, q: Array, keys: Keys, seen: Array, bias: Array | None, scoring: Scoring) -> Array:

@@ -14,6 +14,16 @@ def never_empty(arrays: Arrays, x: Array) -> Array:
     return x if x.shape[0] > 0 else pad(arrays.framework, x, 0, x.shape[0] + 1)
 
 
+def _owners(arrays: Arrays, starts: Array, count: int) -> Array:
+    """For each index below `count`, the last run that starts at or before it. The last start ends the last run.
+
+    That is how much further back the index ranks once the starts are sorted in. Not every tracer has `searchsorted`.
+    """
+    xp, indices, runs = arrays.xp, arrays.arange(count), starts.shape[0] - 1
+    ranks = xp.argsort(xp.argsort(xp.concat((starts, indices), axis=0), stable=True))
+    return xp.clip(ranks[runs + 1 :] - indices, 1, larger(runs, 1)) - 1
+
+
 class Sequences:
     """`Tokens`, spelled out as arrays of the call.
 
@@ -37,7 +47,7 @@ class Sequences:
         place = xp.reshape(place, (batch, time))
         self.real = place < self.starts[-1]
         if tokens.packed:
-            self.owner = xp.clip(xp.searchsorted(self.starts, place, side="right"), 1, larger(count, 1)) - 1
+            self.owner = take(xp, _owners(arrays, self.starts, time), place)
         else:
             self.owner = xp.broadcast_to(arrays.arange(batch)[:, None], (batch, time))
         self.rank = place - self.per_token(self.starts)
@@ -96,7 +106,7 @@ class Chunks:
             self.count += larger(filled - 1, 0)
             firsts = xp.cumulative_sum((sequences.counts + self.size - 1) // self.size, include_initial=True)
             chunk = arrays.arange(self.count)
-            self.owner = xp.clip(xp.searchsorted(firsts, chunk, side="right"), 1, larger(tokens.sequences, 1)) - 1
+            self.owner = _owners(arrays, firsts, self.count)
             index = chunk - take(xp, firsts, self.owner)
             self.opens, self.closing = index == 0, xp.clip(firsts[1:] - 1, 0, self.count - 1)
             self._ranks = index[:, None, None] * self.size + arrays.arange(self.size)

@@ -31,7 +31,7 @@ class Rope:
     interleaved: bool
     scaling: Mapping[str, Any] | None
     spectrum: Spectrum
-    _identity: tuple[Any, ...]
+    _identity: tuple[Any, ...] = ()  # a tracer may hash a Rope before it is built
 
     def __init__(
         self, dim: int, base: float = 10000.0, interleaved: bool = False, scaling: Mapping[str, Any] | None = None

@@ -32,6 +32,7 @@ class Namespace:
     abs, exp, log, sqrt, tanh, cos, sin = map(_elementwise, ("abs", "exp", "log", "sqrt", "tanh", "cos", "sin"))
     floor, round, maximum, minimum, divide = map(_elementwise, ("floor", "round", "maximum", "minimum", "divide"))
     bitwise_and, sigmoid = _elementwise("bitwise_and"), _elementwise("sigmoid")
+    logical_and = bitwise_and
     sum, max = _reduction("sum"), _reduction("max")
 
     def asarray(self, values: Any, device: None = None) -> Symbol:
@@ -125,9 +126,3 @@ class Namespace:
 
     def argsort(self, x: Symbol, stable: Any = True) -> Symbol:
         return x.derived(self._graph.argsort(x.astype("int64")), dtype="int64")
-
-    def searchsorted(self, edges: Symbol, x: Symbol, side: str) -> Any:
-        """For `side="right"`: how much further back each value ranks once the edges are sorted in with them."""
-        flat = x.reshape((math.prod(x.shape),))
-        together, alone = (self.argsort(self.argsort(each)) for each in (self.concat((edges, flat)), flat))
-        return (together[edges.shape[0] :] - alone).reshape(x.shape)
