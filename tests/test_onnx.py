@@ -152,7 +152,7 @@ def test_files_that_do_not_chain_are_refused_and_nothing_is_lost(tmp_path):
         ([], "at least one file"),
         (
             [linear_file(tmp_path / "wide.onnx", 5, function=lambda weights, x: x + 1)],
-            r"x of .*good.onnx must be FLOAT \[0, 5\]",
+            r"x of .*good.onnx must be \(FLOAT, batchx5\)",
         ),
         ([forked], "forked.onnx must have an input, and one output"),
         ([text], "text.onnx must be an ONNX model"),

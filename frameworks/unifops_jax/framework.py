@@ -23,7 +23,10 @@ jax.tree_util.register_pytree_node(
     RopeTable, lambda table: (table[:2], bool(table.interleaved)), lambda flag, angles: RopeTable._make((*angles, flag))
 )
 jax.export.register_pytree_node_serialization(
-    RopeTable, serialized_name="unifops.RopeTable", serialize_auxdata=lambda flag: bytes(flag), deserialize_auxdata=bool
+    RopeTable,
+    serialized_name="unifops.RopeTable",
+    serialize_auxdata=lambda flag: bytes([flag]),
+    deserialize_auxdata=any,
 )
 
 

@@ -122,7 +122,7 @@ def _require_alike(part: _Part, value: onnx.ValueInfoProto, earlier: onnx.ValueI
     clash = len(sizes[0]) != len(sizes[1]) or any(a and b and a != b for a, b in zip(*sizes, strict=True))
     if one.elem_type != other.elem_type or (clash and all(sizes)):
         expected, got = helper.printable_type(earlier.type), helper.printable_type(value.type)
-        raise ValueError(f"merge: {value.name} of {part.path} must be {expected} {sizes[1]}, got {got} {sizes[0]}")
+        raise ValueError(f"merge: {value.name} of {part.path} must be ({expected}), got ({got})")
 
 
 def _rename(graph: onnx.GraphProto, new_name: Callable[[str], str]) -> None:
