@@ -60,7 +60,7 @@ def test_a_dtype_that_the_framework_lacks_is_refused(name, dtype):
 @pytest.mark.parametrize("dtype", [np.float32, ml_dtypes.bfloat16])
 def test_views_and_large_results_reach_the_kernel(name, dtype):
     framework, rng = FRAMEWORKS[name], np.random.default_rng(0)
-    fused, weight = rng.standard_normal((3, 700, 1, 900)).astype(dtype), rng.standard_normal((4, 350)).astype(dtype)
+    fused, weight = rng.standard_normal((3, 700, 1, 3100)).astype(dtype), rng.standard_normal((4, 350)).astype(dtype)
 
     def run(fused, weight):
         return unifops.causal_conv1d(fused[1, ::2].swapaxes(0, 2).swapaxes(0, 1)[:, ::-1], weight.T)[0]

@@ -15,8 +15,8 @@ from unifops.plugin import DTYPES, HostBridge
 
 MLX_DTYPES: dict[str, mx.Dtype] = {name: getattr(mx, name) for name in DTYPES if hasattr(mx, name)} | {"bool": mx.bool_}
 _NAMES = {dtype: name for name, dtype in MLX_DTYPES.items()}
-_CACHE_LINE = 64
-_WORTH_A_GRAPH = 1 << 19  # bytes; evaluating any graph takes as long as copying this many
+# In bytes. Each has MLX hand work to another thread, which takes as long as copying this many.
+_WORTH_RECLAIMING, _WORTH_LOADING = 1 << 19, 1 << 21
 
 
 class _Unwritten(io.BytesIO):
@@ -27,9 +27,8 @@ class _Unwritten(io.BytesIO):
 
     name = "unwritten.npy"
 
-    def __init__(self, lines: int, dtype: np.dtype[Any]) -> None:
+    def __init__(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> None:
         super().__init__()
-        shape = lines, _CACHE_LINE // dtype.itemsize
         np.lib.format.write_array_header_1_0(self, {"descr": dtype.str, "fortran_order": False, "shape": shape})
         self._header = self.tell()
         self.seek(0)
@@ -38,27 +37,20 @@ class _Unwritten(io.BytesIO):
         return super().readinto(buffer) if self.tell() < self._header else len(buffer)
 
 
-def _large(shape: tuple[int, ...], dtype: mx.Dtype) -> mx.array:
-    count, carrier = math.prod(shape), np.dtype(f"u{dtype.size}")
-    memory: Any = mx.load(_Unwritten(count * dtype.size // _CACHE_LINE + 2, carrier), format="npy")
-    skipped = -buffer_address(memory) % _CACHE_LINE // dtype.size
-    return mx.as_strided(memory, shape, offset=skipped).view(dtype)
-
-
 class MlxHost(HostBridge):
     def buffer(self, array: mx.array) -> Buffer:
         strides = memoryview(array).strides  # type: ignore[arg-type]
         return buffer_address(array), _NAMES[array.dtype], array.shape, strides or (), 1
 
-    def allocator(self, shape: tuple[int, ...], dtype: str) -> Callable[[], mx.array]:
-        element = MLX_DTYPES[dtype]
-        if math.prod(shape) * element.size >= _WORTH_A_GRAPH:
-            return lambda: _large(shape, element)
-        return lambda: mx.array(np.empty(shape, getattr(ml_dtypes, dtype, dtype)), dtype=element)
+    def allocator(self, shape: tuple[int, ...], dtype: str) -> Callable[[], Any]:
+        element = np.dtype(getattr(ml_dtypes, dtype, dtype))
+        if math.prod(shape) * element.itemsize >= _WORTH_LOADING:
+            return lambda: mx.load(_Unwritten(shape, element), format="npy")
+        return lambda: mx.array(np.empty(shape, element), dtype=MLX_DTYPES[dtype])
 
     def reclaim(self, donated: mx.array) -> mx.array | None:
         """Unevaluated arrays may still need these values. An assignment makes MLX copy them if any does."""
-        if donated.nbytes < _WORTH_A_GRAPH:
+        if donated.nbytes < _WORTH_RECLAIMING:
             return None
         first = ctypes.string_at(buffer_address(donated), donated.itemsize)
         donated[(0,) * donated.ndim] = 0

@@ -1,5 +1,7 @@
 """Atomics, the stack, and the few calls that kernels make to the C library."""
 
+import mmap
+
 from llvmlite import ir
 
 from unifops.cpu.kernels.native import (
@@ -80,6 +82,12 @@ def stack_words(count: Scalar) -> Ints:
 def allocate(size: Scalar) -> Scalar:
     """The address of `size` zero bytes, or 0."""
     return Value(builder().ptrtoint(call("calloc", I8.as_pointer(), size, constant(1, I64)).ir, I64))
+
+
+@primitive
+def ask_for_huge_pages(address: Scalar, size: Scalar) -> None:
+    if hasattr(mmap, "MADV_HUGEPAGE"):
+        call("madvise", I32, address & -mmap.PAGESIZE, size, constant(mmap.MADV_HUGEPAGE, I32))
 
 
 @primitive

@@ -20,6 +20,7 @@ from typing import NamedTuple
 from unifops.cpu.kernels.native import Floats, Ints, frame_reader, inline, primitive, results, routine
 from unifops.cpu.kernels.system import (
     allocate,
+    ask_for_huge_pages,
     atomic_load,
     call_address,
     exchange,
@@ -37,6 +38,7 @@ _LINE = CACHE_LINE // 8  # words; also the most phases that a kernel may have
 _STACK_SIZE = 1 << 15  # bytes of scratch on the stack, which spare a small call the allocator
 _RUNS_LEFT = 8  # a claim takes this part of what is left of a share
 _IEEE_MODE = 0x1F80  # XLA's threads flush subnormals, and a result must not depend on which thread made it
+_WORTH_HUGE_PAGES = 1 << 20  # floats
 _PATIENCE = 400  # rounds of `relax` before a helper sleeps, about 0.2 ms
 
 # A job's words. A line of finished tasks per phase follows, then a line of claimed tasks for each thread's share.
@@ -145,6 +147,8 @@ def _allocate(worker: Worker, count: int) -> int:
         worker.job[_FAILED] = 1
         _leave(worker)
         raise MemoryError
+    if count >= _WORTH_HUGE_PAGES:
+        ask_for_huge_pages(address, 4 * count)
     return address
 
 
