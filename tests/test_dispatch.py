@@ -73,7 +73,7 @@ def test_a_forced_implementation_runs_or_raises():
 
 
 def test_an_unknown_name_is_refused():
-    with pytest.raises(ValueError, match="one of 'cpu', 'reference', got 'gpu'"), unifops.use("gpu"):
+    with pytest.raises(ValueError, match=r"one of 'cpu', .*'reference', got 'gpu'"), unifops.use("gpu"):
         pass
 
 

@@ -46,7 +46,7 @@ class _Dtypes(Mapping[str, Any]):
 
 
 class _Namespace:
-    int64, sigmoid = int, staticmethod(lax.logistic)
+    int64, logistic = int, staticmethod(lax.logistic)
 
     def __getattr__(self, name: str) -> Any:
         return getattr(jnp, name)

@@ -42,8 +42,9 @@ def _inputs(sequences: Sequences, x: Array, state: Array, owner: Array, rank: Ar
 
 def _silu(arrays: Arrays, x: Array) -> Array:
     xp = arrays.xp
-    if hasattr(xp, "sigmoid"):  # not in the standard, but one pass where this takes six
-        return x * xp.sigmoid(x)
+    # A plugin may add this to its namespace. torch's own sigmoid will not do: its last bit depends on the position.
+    if hasattr(xp, "logistic"):
+        return x * xp.logistic(x)
     negative = x < 0
     small = xp.exp(xp.where(negative, x, -x))  # never overflows, so neither does the gradient
     return x * xp.where(negative, small, 1.0) / (1 + small)

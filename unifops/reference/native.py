@@ -49,6 +49,7 @@ def around_cached_attention(native: Callable[..., tuple[Array, Array, Array]]) -
         slots = sequences.per_token(lengths) + sequences.rank
         q, k = attention.rotated(sequences, args, slots, arrays.widen(args.q), arrays.widen(args.k))
         q, k, v = (sequences.compact(x) for x in (q, k, arrays.widen(args.v)))
+        k = arrays.widen(arrays.narrow(k))  # queries see a key as the cache will hold it
         keys, values = (
             arrays.full((tokens.batch, x.shape[2], 0, x.shape[3]), 0) if held is None else arrays.widen(held)
             for x, held in ((k, past.keys), (v, past.values))

@@ -31,7 +31,7 @@ class Namespace:
 
     abs, exp, log, sqrt, tanh, cos, sin = map(_elementwise, ("abs", "exp", "log", "sqrt", "tanh", "cos", "sin"))
     floor, round, maximum, minimum, divide = map(_elementwise, ("floor", "round", "maximum", "minimum", "divide"))
-    bitwise_and, sigmoid = _elementwise("bitwise_and"), _elementwise("sigmoid")
+    bitwise_and, logistic = _elementwise("bitwise_and"), _elementwise("sigmoid")
     logical_and = bitwise_and
     sum, max = _reduction("sum"), _reduction("max")
 
