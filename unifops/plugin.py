@@ -96,6 +96,8 @@ class Framework(ABC):
     """Its CPU device."""
     reinterprets = True
     """Whether `reinterpret` works. Otherwise float8 is cast, which must be exact for the values that it has."""
+    compiles = False
+    """Whether `evaluate` compiles a program for each new shape, so that many small calls are slow."""
     host: HostBridge | None = None
     overrides: Sequence["Implementation"] = ()
     """Implementations on the framework's native ops."""
@@ -144,6 +146,14 @@ class Framework(ABC):
     def with_float64(self) -> AbstractContextManager[object]:
         """A context in which float64 works, for a framework that does not always allow it."""
         return nullcontext()
+
+    def with_threads(self, count: int) -> AbstractContextManager[object]:
+        """A context in which the framework has this many threads, if `HostBridge.threads` reports a count."""
+        return nullcontext()
+
+    def gradients(self, loss: Callable[..., Array], arrays: Sequence[Array]) -> Sequence[Array]:
+        """The gradient of the scalar `loss(*arrays)` with respect to each array."""
+        raise NotImplementedError(f"{self.name} has no gradients")
 
     def traces_python(self) -> bool:
         """Whether Python itself is being traced, so that even lists and NumPy arrays have no values."""
@@ -205,6 +215,8 @@ class Implementation:
     priority: int = 0
     held_back: Callable[[Call, Any], str | None] = lambda call, arguments: None
     """A reason to run only when `use` names it, such as being slower for this call."""
+    reproducible: bool = False
+    """A promise that a row's result has the same bits whatever the thread count and the rest of its batch."""
 
 
 def namespace(base: object, **replacements: Any) -> Any:

@@ -71,6 +71,7 @@ class JAX(Framework):
     version = jax.__version__
     xp = _Namespace()
     dtypes = _Dtypes()
+    compiles = True
     host = JaxHost()
 
     def __init__(self) -> None:
@@ -102,6 +103,9 @@ class JAX(Framework):
 
     def with_float64(self) -> AbstractContextManager[object]:
         return jax.enable_x64(True)  # type: ignore[no-any-return]
+
+    def gradients(self, loss: Callable[..., jax.Array], arrays: Sequence[jax.Array]) -> Sequence[jax.Array]:
+        return list(jax.jit(jax.grad(loss, range(len(arrays))))(*arrays))
 
     def stop_gradient(self, array: jax.Array) -> jax.Array:
         return lax.stop_gradient(array)

@@ -1,6 +1,6 @@
 """What the ops need to know about MLX."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -54,6 +54,9 @@ class MLX(Framework):
 
     def with_float64(self) -> AbstractContextManager[object]:
         return mx.stream(mx.cpu)
+
+    def gradients(self, loss: Callable[..., mx.array], arrays: Sequence[mx.array]) -> Sequence[mx.array]:
+        return list(mx.grad(lambda leaves: loss(*leaves))(list(arrays)))
 
     def stop_gradient(self, array: mx.array) -> mx.array:
         return mx.stop_gradient(array)

@@ -85,5 +85,12 @@ class Paddle(Framework):
         name = self.dtype_names[array.dtype]
         return np.asarray(array.numpy().view(getattr(ml_dtypes, name, name)))
 
+    def gradients(self, loss: Callable[..., paddle.Tensor], arrays: Sequence[paddle.Tensor]) -> Sequence[paddle.Tensor]:
+        leaves = [array.detach() for array in arrays]
+        for leaf in leaves:
+            leaf.stop_gradient = False
+        found = paddle.grad(loss(*leaves), leaves, allow_unused=True)
+        return [paddle.zeros_like(leaf) if each is None else each for leaf, each in zip(leaves, found, strict=True)]
+
     def stop_gradient(self, array: paddle.Tensor) -> paddle.Tensor:
         return array.detach()

@@ -1,8 +1,8 @@
 """What the ops need to know about torch."""
 
 import functools
-from collections.abc import Callable, Sequence
-from contextlib import nullcontext
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import array_api_compat.torch
@@ -70,6 +70,20 @@ class Torch(Framework):
 
     def has_float64(self, device: torch.device) -> bool:
         return device.type != "mps"
+
+    @contextmanager
+    def with_threads(self, count: int) -> Iterator[None]:
+        before = torch.get_num_threads()
+        torch.set_num_threads(count)
+        try:
+            yield
+        finally:
+            torch.set_num_threads(before)
+
+    @torch.enable_grad()
+    def gradients(self, loss: Callable[..., torch.Tensor], arrays: Sequence[torch.Tensor]) -> Sequence[torch.Tensor]:
+        leaves = [array.detach().requires_grad_() for array in arrays]
+        return torch.autograd.grad(loss(*leaves), leaves, materialize_grads=True)
 
     def traces_python(self) -> bool:
         return torch.compiler.is_dynamo_compiling()

@@ -8,7 +8,7 @@ from typing import Any
 
 from unifops.cpu import attention, conv, delta, fp8, rope
 from unifops.cpu.memory import bridge
-from unifops.plugin import Call, Implementation
+from unifops.plugin import Call, Framework, Implementation
 
 
 def _declines(call: Call, arguments: Any) -> str | None:
@@ -26,6 +26,10 @@ def _declines(call: Call, arguments: Any) -> str | None:
     return None
 
 
+def _serves(framework: Framework) -> bool:
+    return framework.host is not None
+
+
 def _held_back(call: Call, arguments: Any) -> str | None:
     return bridge(call).held_back(call, arguments)
 
@@ -34,9 +38,7 @@ def _kernel(op: str, launch: Callable[[Call, Any], Any]) -> Implementation:
     def run(call: Call, arguments: Any) -> Any:
         return bridge(call).defer(call, arguments) if call.traced else launch(call, arguments)
 
-    return Implementation(
-        op, "cpu", run, _declines, serves=lambda framework: framework.host is not None, held_back=_held_back
-    )
+    return Implementation(op, "cpu", run, _declines, _serves, held_back=_held_back, reproducible=True)
 
 
 IMPLEMENTATIONS = (

@@ -1,8 +1,11 @@
 """How cases are declared."""
 
+import zlib
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
+
+import numpy as np
 
 from ..trial import Trial
 
@@ -19,6 +22,10 @@ class Case:
     name: str
     body: Callable[[Trial], None]
     dtypes: tuple[str, ...]
+
+    def random(self, seed: int = 0) -> np.random.Generator:
+        """Seeded by name alone: a case draws the same numbers on every subject, and whatever ran before it."""
+        return np.random.default_rng(zlib.crc32(f"{self.op}/{self.name}".encode()) + (seed << 32))
 
 
 @dataclass(frozen=True)
