@@ -1,0 +1,88 @@
+"""Verdicts as a person reads them, and as JSON."""
+
+import json
+import shlex
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from .checking import Outcome, Verdict
+
+_FAILURES_SHOWN = 12
+
+
+@dataclass(frozen=True)
+class Report:
+    folder: Path
+    outputs: Path
+    verdicts: Sequence[Verdict]
+
+    @property
+    def failures(self) -> list[Verdict]:
+        return [verdict for verdict in self.verdicts if verdict.outcome is not Outcome.PASSED]
+
+    def as_text(self) -> str:
+        totals = ", ".join(f"{count} {outcome}" for outcome, count in _totals(self.verdicts).items())
+        sections = [*self._examples(), [*self._table()], [*self._mixups()], [totals]]
+        return "\n\n".join("\n".join(map(printable, lines)) for lines in sections if lines)
+
+    def as_json(self) -> str:
+        failures = [
+            {
+                **verdict.vector.labels,
+                "outcome": verdict.outcome.value,
+                "detail": verdict.detail,
+                "mixups": [mixup.name for mixup in verdict.mixups],
+                "recheck": self._recheck(verdict),
+            }
+            for verdict in self.failures
+        ]
+        mixups = Counter(mixup.name for verdict in self.failures for mixup in verdict.mixups)
+        return json.dumps({**_totals(self.verdicts), "mixups": mixups, "failures": failures}, indent=2)
+
+    def _examples(self) -> Iterator[list[str]]:
+        # One fault fails hundreds of vectors, and listing those would bury the next fault.
+        kinds: defaultdict[object, list[Verdict]] = defaultdict(list)
+        for verdict in self.failures:
+            op = None if verdict.outcome is Outcome.MISSING else verdict.vector.op
+            kinds[verdict.outcome, op, _names(verdict)].append(verdict)
+        for first, *others in list(kinds.values())[:_FAILURES_SHOWN]:
+            more = f" (and {len(others)} more like it)" if others else ""
+            fit = [f"  mix-up: {_names(first) or 'none of the usual ones fits'}"] * (first.outcome is Outcome.WRONG)
+            title = f"{first.outcome.name} {first.vector.name}{more}"
+            yield [title, f"  {first.detail}", *fit, f"  recheck: {self._recheck(first)}"]
+        if len(kinds) > _FAILURES_SHOWN:
+            yield [f"... and {len(kinds) - _FAILURES_SHOWN} more kinds of failure, which --json lists"]
+
+    def _table(self) -> Iterator[str]:
+        for op in dict.fromkeys(verdict.vector.op for verdict in self.verdicts):
+            totals = _totals([verdict for verdict in self.verdicts if verdict.vector.op == op])
+            passed = totals.pop("passed")
+            faults = "".join(f", {count} {outcome}" for outcome, count in totals.items() if count)
+            yield f"{op:18}{passed:5} passed{faults}"
+
+    def _mixups(self) -> Iterator[str]:
+        wrong = Counter(verdict.vector.op for verdict in self.verdicts if verdict.outcome is Outcome.WRONG)
+        found = Counter((each.vector.op, mixup.name, mixup.advice) for each in self.verdicts for mixup in each.mixups)
+        for (op, name, advice), count in found.items():
+            yield f"{op}: {name}, in {count} of {wrong[op]} wrong vectors"
+            yield f"  {advice}"
+
+    def _recheck(self, verdict: Verdict) -> str:
+        folders = str(self.folder), str(self.outputs)
+        return shlex.join(["unifops", "vectors", "check", *folders, "--name", verdict.vector.name])
+
+
+def printable(line: str) -> str:
+    """Spell out control characters, which text from a file could use to drive the terminal or to forge a line."""
+    return "".join(character if character.isprintable() else ascii(character)[1:-1] for character in line)
+
+
+def _names(verdict: Verdict) -> str:
+    return " + ".join(mixup.name for mixup in verdict.mixups)
+
+
+def _totals(verdicts: Sequence[Verdict]) -> dict[str, int]:
+    counts = Counter(verdict.outcome for verdict in verdicts)
+    return {outcome.value: counts[outcome] for outcome in Outcome}
