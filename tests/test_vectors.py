@@ -169,7 +169,7 @@ def pairs_neighbours(op, interleaved, **arguments):
     return port(op, interleaved=True, **arguments)
 
 
-def ignores_lengths(op, lengths, **arguments):
+def ignores_padding(op, lengths=None, mask=None, **arguments):
     return port(op, **arguments)
 
 
@@ -202,7 +202,7 @@ STATEFUL, HEADED = "causal_conv1d,gated_delta", "gated_delta,attention,rope_atte
         (adds_exp, "gated_delta", "ollama*", ["linear gate read as log"]),
         (ignores_scale, HEADED, "padding/none", ["q not scaled"]),
         (pairs_neighbours, "apply_rope,rope_attention", "rope/yarn,padding/none", ["RoPE pairing"]),
-        (ignores_lengths, f"{STATEFUL},rope_attention", "padding/lengths", ["padding in state"]),
+        (ignores_padding, f"{STATEFUL},rope_attention", "padding/lengths,padding/mask", ["padding in state"]),
         (masks_only_input_and_output, "causal_conv1d", "padding/mask,row_of_padding", ["padding in state"]),
         (adds_noise, f"causal_conv1d,apply_rope,{HEADED}", "padding/mask,rope/yarn", []),
     ],

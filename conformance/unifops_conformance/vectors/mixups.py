@@ -80,12 +80,19 @@ def _other_pairing(call: Call, outputs: Tensors) -> tuple[Call, Tensors] | None:
     return (call.with_options(interleaved=not call.options["interleaved"]), outputs) if "cos" in call.inputs else None
 
 
-def _padding_as_tokens(*zeroed: str) -> Rewrite:
-    """Padding is run like real tokens, after the named inputs are zeroed there."""
+def _padding_as_tokens(*zeroed: str, ready_angles: bool = False) -> Rewrite:
+    """Padding is run like real tokens, after the named inputs are zeroed there.
+
+    It then shifts the positions of later tokens, unless the port takes the ready angles.
+    """
 
     def rewrite(call: Call, outputs: Tensors) -> tuple[Call, Tensors] | None:
         if call.op == "attention" or not call.padding.keys() & {"lengths", "mask"}:
             return None
+        if ready_angles:
+            if not call.options.get("rope"):
+                return None
+            call = call.with_options(rope=None).with_inputs(positions=None)
         padded = Padding(call.first.shape, **call.padding).padded
         cleared = {name: call.inputs[name].copy() for name in zeroed if name in call.inputs}
         if not padded.any() or (zeroed and not cleared) or outputs["out"].shape[:2] != padded.shape:
@@ -114,6 +121,8 @@ MIXUPS = (
     MixUp("q not scaled", "multiply q by the option scale", _q_not_scaled),
     MixUp("RoPE pairing", "channel i pairs with i + dim / 2, or with its neighbour if interleaved", _other_pairing),
     MixUp(*_PADDING, _padding_as_tokens()),
+    MixUp(*_PADDING, _padding_as_tokens(ready_angles=True)),
+    MixUp(*_PADDING, _padding_as_tokens("q", "k", "v", ready_angles=True)),
     MixUp(*_PADDING, _padding_as_tokens("x", "q", "k", "v", "beta")),
     MixUp(*_PADDING, _padding_as_tokens("q", "k", "v", "beta", "log_decay", "decay")),
 )
@@ -140,7 +149,7 @@ class Detective:
         for suspects in sorted(groups, key=novelty):  # stable, so a group comes after its parts
             if self.unexplained >= _PATIENCE and novelty(suspects) > 1:
                 break
-            if _fit(suspects, call, outputs):
+            if len({mixup.name for mixup in suspects}) == len(suspects) and _fit(suspects, call, outputs):
                 self.fitted.update(suspects)
                 return suspects
         self.unexplained += 1

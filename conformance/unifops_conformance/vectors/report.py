@@ -46,12 +46,14 @@ class Report:
         kinds: defaultdict[object, list[Verdict]] = defaultdict(list)
         for verdict in self.failures:
             op = None if verdict.outcome is Outcome.MISSING else verdict.vector.op
-            kinds[verdict.outcome, op, _names(verdict)].append(verdict)
-        for first, *others in list(kinds.values())[:_FAILURES_SHOWN]:
-            more = f" (and {len(others)} more like it)" if others else ""
-            fit = [f"  mix-up: {_names(first) or 'none of the usual ones fits'}"] * (first.outcome is Outcome.WRONG)
-            title = f"{first.outcome.name} {first.vector.name}{more}"
-            yield [title, f"  {first.detail}", *fit, f"  recheck: {self._recheck(first)}"]
+            kinds[verdict.outcome, op, bool(verdict.mixups)].append(verdict)
+        for alike in list(kinds.values())[:_FAILURES_SHOWN]:
+            shown = max(alike, key=lambda verdict: len(verdict.mixups))
+            more = f" (and {len(alike) - 1} more like it)" if alike[1:] else ""
+            lines = [f"{shown.outcome.name} {shown.vector.name}{more}", f"  {shown.detail}"]
+            if shown.outcome is Outcome.WRONG:
+                lines.append(f"  mix-up: {' + '.join(mixup.name for mixup in shown.mixups) or 'no usual one fits'}")
+            yield [*lines, f"  recheck: {self._recheck(shown)}"]
         if len(kinds) > _FAILURES_SHOWN:
             yield [f"... and {len(kinds) - _FAILURES_SHOWN} more kinds of failure, which --json lists"]
 
@@ -77,10 +79,6 @@ class Report:
 def printable(line: str) -> str:
     """Spell out control characters, which text from a file could use to drive the terminal or to forge a line."""
     return "".join(character if character.isprintable() else ascii(character)[1:-1] for character in line)
-
-
-def _names(verdict: Verdict) -> str:
-    return " + ".join(mixup.name for mixup in verdict.mixups)
 
 
 def _totals(verdicts: Sequence[Verdict]) -> dict[str, int]:
