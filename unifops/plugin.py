@@ -96,8 +96,8 @@ class Framework(ABC):
     """Its CPU device."""
     reinterprets = True
     """Whether `reinterpret` works. Otherwise float8 is cast, which must be exact for the values that it has."""
-    compiles = False
-    """Whether `evaluate` compiles a program for each new shape, so that many small calls are slow."""
+    compile_seconds = 0.0
+    """About how long the reference takes to compile for a new shape. `unifops conform` then runs a sample of it."""
     host: HostBridge | None = None
     overrides: Sequence["Implementation"] = ()
     """Implementations on the framework's native ops."""

@@ -24,12 +24,16 @@ def entry_points(group: str) -> dict[str, Callable[[], Any]]:
     return {point.name: point.load for point in metadata.entry_points(group=f"unifops.{group}")}
 
 
-def _plugins(wanted: Callable[[str], object]) -> list[Framework]:
+def load_framework(module: str) -> Framework:
+    """The plugin that serves a module."""
     with _loading:
-        for module, load in entry_points("frameworks").items():
-            if module not in _by_module and wanted(module):
-                _by_module[module] = load()()
-        return list(_by_module.values())
+        if module not in _by_module:
+            _by_module[module] = entry_points("frameworks")[module]()()
+        return _by_module[module]
+
+
+def _plugins(wanted: Callable[[str], object]) -> list[Framework]:
+    return [load_framework(module) for module in entry_points("frameworks") if module in _by_module or wanted(module)]
 
 
 def frameworks() -> dict[str, Framework]:

@@ -1,5 +1,8 @@
 """Comparisons of NumPy arrays that say, on failure, which element is the worst."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 import numpy as np
 from numpy.typing import DTypeLike
 
@@ -8,7 +11,18 @@ from .tolerances import Tolerance
 
 
 class MismatchError(AssertionError):
-    """An op broke the contract."""
+    """An op broke the contract. ``law`` is set if the rule is one that every call is held to, whatever the case."""
+
+    law: str | None = None
+
+
+@contextmanager
+def under_law(law: str) -> Iterator[None]:
+    try:
+        yield
+    except MismatchError as error:
+        error.law = law
+        raise
 
 
 def require(holds: object, complaint: str) -> None:

@@ -1,22 +1,32 @@
-"""Runs every case on every framework, implementation and dtype."""
+"""The checks: every case and law, on every subject and dtype."""
 
+import math
+import shlex
+import time
 import traceback
-import zlib
-from collections.abc import Iterator, Sequence
+import unittest
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import Enum
-from fnmatch import fnmatchcase
+from itertools import groupby
 from typing import NamedTuple
 
 import numpy as np
 
 import unifops
 
+from . import filters
+from .adapters import Layer
 from .cases import CASES, Case
 from .comparisons import MismatchError
+from .discovery import installed
+from .laws import PROFILES, SEARCH, cases_of_laws
+from .laws.search import CounterexampleError
 from .subject import Subject, UnavailableError
-from .trial import Trial
+from .trial import Effort, Trial
+
+_SECONDS_PER_SAMPLE = 1.0  # of compiling, for each op and dtype
 
 
 class Outcome(Enum):
@@ -26,13 +36,28 @@ class Outcome(Enum):
     UNAVAILABLE = "unavailable"
 
 
+class Verdict(NamedTuple):
+    """``detail`` is the complaint or the reason. ``choices`` repeat the example that a search found."""
+
+    outcome: Outcome
+    detail: str = ""
+    law: str = ""
+    choices: tuple[int, ...] = ()
+    seconds: float = 0.0
+
+
 @dataclass(frozen=True)
 class Check:
-    """One cell of the matrix."""
+    """One cell of the matrix. ``place`` is the ``--subject`` that an adapter came from."""
 
     case: Case
     subject: Subject
     dtype: str
+    effort: Effort = field(default_factory=Effort)
+    place: str | None = None
+
+    def __str__(self) -> str:
+        return "-".join(self.labels.values())
 
     @property
     def labels(self) -> dict[str, str]:
@@ -45,67 +70,109 @@ class Check:
             "case": self.case.name,
         }
 
-    @property
-    def needs_float64(self) -> bool:
-        return self.dtype == "float64" or "float64" in self.case.name
+    def run(self) -> "Result":
+        started = time.perf_counter()
+        trial = Trial(self.subject, self.case.op, self.dtype, self.case.random(self.effort.seed), self.effort)
+        needs_float64 = self.dtype == "float64" or "float64" in self.case.name
+        try:
+            with self.subject.framework.with_float64() if needs_float64 else nullcontext():
+                self.case.body(trial)
+            verdict = Verdict(Outcome.PASSED)
+        except Exception as error:  # a crash fails this check and must not hide the others
+            verdict = _verdict(error, self.case.law)
+        return Result(self, verdict._replace(seconds=time.perf_counter() - started))
 
-    def matches(self, label: str, pattern: str) -> bool:
-        """Whether a label fits a glob pattern. A case's name also stands for its variants, ``name/variant``."""
-        return any(fnmatchcase(self.labels[label], glob) for glob in (pattern, f"{pattern}/*"))
+    def verify(self) -> None:
+        """For pytest: fail as a test does, or skip with the reason if the check did not run."""
+        result = self.run()
+        if result.outcome is Outcome.FAILED:
+            raise AssertionError(result.complaint())
+        if result.outcome is not Outcome.PASSED:
+            raise unittest.SkipTest(f"{result.outcome.value}: {result.verdict.detail}")
 
 
 class Result(NamedTuple):
     check: Check
-    outcome: Outcome
-    detail: str = ""
+    verdict: Verdict
+
+    @property
+    def outcome(self) -> Outcome:
+        return self.verdict.outcome
+
+    def command(self) -> str:
+        """The command that repeats this check alone."""
+        check, effort, choices = self.check, self.check.effort, self.verdict.choices
+        unnamed = None if type(check.subject) is Subject else "MODULE:NAME"
+        options = {"subject": check.place or unnamed, **check.labels, "seed": effort.seed}
+        if check.case.name == SEARCH:
+            options |= {"choices": ",".join(map(str, choices))} if choices else {"examples": effort.examples}
+        words = (word for name, value in options.items() if value for word in (f"--{name}", str(value)))
+        return shlex.join(["unifops", "conform", *words])
+
+    def complaint(self) -> str:
+        return f"law: {self.verdict.law}\n{self.verdict.detail}\nrerun: {self.command()}"
 
 
-def select(**filters: Sequence[str]) -> list[Check]:
-    """The checks that fit, for each label, one of the given patterns.
+def _verdict(error: BaseException, law: str) -> Verdict:
+    match error:
+        case unifops.DeclinedError():
+            return Verdict(Outcome.DECLINED, error.reason)
+        case UnavailableError():
+            return Verdict(Outcome.UNAVAILABLE, str(error))
+        case CounterexampleError(__cause__=BaseException() as cause):
+            detail = f"{_verdict(cause, law).detail}\nwith {'; '.join(error.choices.described)}"
+            return Verdict(Outcome.FAILED, detail, error.law, tuple(error.choices.picked))
+        case MismatchError():
+            return Verdict(Outcome.FAILED, str(error), error.law or law)
+    return Verdict(Outcome.FAILED, "".join(traceback.format_exception(error, limit=-3)).rstrip(), law)
+
+
+def bindings(frameworks: Sequence[str] = ()) -> list[Subject]:
+    """Every implementation on every installed framework. Naming some spares importing the others."""
+    return [
+        Subject(framework, name)
+        for framework in installed(frameworks).frameworks.values()
+        for name in dict.fromkeys(each.name for op in unifops.OPS for each in unifops.implementations(op, framework))
+    ]
+
+
+def checks_of(subject: Subject, effort: Effort, place: str | None = None) -> Iterator[Check]:
+    profiles = [subject.profile] if isinstance(subject, Layer) else PROFILES
+    for profile in (each for each in profiles if each.op in subject.ops):
+        cases = [*cases_of_laws(profile, subject), *CASES.get(profile.op, ())]
+        for dtype in subject.dtypes:
+            yield from (Check(case, subject, dtype, effort, place) for case in cases if dtype in case.dtypes)
+
+
+def select(
+    *subjects: Subject, examples: int = Effort.examples, seed: int = 0, **labels: str | Sequence[str]
+) -> list[Check]:
+    """The checks of some adapters, or else of all that is installed.
+
+    Args:
+        subjects: ``Function`` and ``Layer`` adapters.
+        examples: Calls that Hypothesis tries in each search.
+        seed: Draws other numbers.
+        labels: For any of op, framework, implementation, dtype and case, a name or glob pattern, or a list of them.
 
     Raises:
-        LookupError: A pattern selects nothing, so that a typing error or a missing framework cannot pass for success.
+        LookupError: A pattern selects nothing.
     """
-    checks = [
-        check
-        for check in _matrix()
-        if all(any(check.matches(label, pattern) for pattern in patterns) for label, patterns in filters.items())
-    ]
-    idle = [
-        f"--{label} {pattern}"
-        for label, patterns in filters.items()
-        for pattern in patterns
-        if not any(check.matches(label, pattern) for check in checks)
-    ]
-    if idle:
-        raise LookupError(f"no check matches {' '.join(idle)}")
-    return checks
+    wanted = {label: filters.names(each) if isinstance(each, str) else each for label, each in labels.items()}
+    chosen = subjects or bindings(wanted.get("framework", ()))
+    return filters.narrow((check for each in chosen for check in checks_of(each, Effort(examples, seed))), wanted)
 
 
-def run(check: Check) -> Result:
-    case = check.case
-    # Seeded by name alone: a case draws the same numbers on every subject, and whatever ran before it.
-    random = np.random.default_rng(zlib.crc32(f"{case.op}/{case.name}".encode()))
-    try:
-        with check.subject.framework.with_float64() if check.needs_float64 else nullcontext():
-            case.body(Trial(check.subject, case.op, check.dtype, random))
-    except unifops.DeclinedError as error:
-        return Result(check, Outcome.DECLINED, error.reason)
-    except UnavailableError as error:
-        return Result(check, Outcome.UNAVAILABLE, str(error))
-    except MismatchError as error:
-        return Result(check, Outcome.FAILED, str(error))
-    except Exception as error:  # a crash fails this check and must not hide the others
-        return Result(check, Outcome.FAILED, "".join(traceback.format_exception(error, limit=-5)).rstrip())
-    return Result(check, Outcome.PASSED)
-
-
-def _matrix() -> Iterator[Check]:
-    for framework in unifops.frameworks().values():
-        with framework.with_float64():
-            dtypes = set(framework.dtypes)
-        for op in unifops.OPS:
-            for implementation in unifops.implementations(op, framework):
-                subject = Subject(framework, implementation.name)
-                for case in CASES[op]:
-                    yield from (Check(case, subject, dtype) for dtype in case.dtypes if dtype in dtypes)
+def sampled(checks: Iterable[Check]) -> list[Check]:
+    """Thin out the reference where it is compiled for every call. It is the same code on every framework."""
+    kept = []
+    for (subject, *_), group in groupby(checks, lambda check: (check.subject, check.case.op, check.dtype)):
+        cell, seconds = list(group), subject.framework.compile_seconds
+        if seconds and type(subject) is Subject and subject.implementation == "reference":
+            cell = [check for check in cell if check.case.name != SEARCH]
+            random = np.random.default_rng([cell[0].effort.seed, len(kept)])
+            cell = [
+                cell[at] for at in sorted(random.permutation(len(cell))[: math.ceil(_SECONDS_PER_SAMPLE / seconds)])
+            ]
+        kept += cell
+    return kept

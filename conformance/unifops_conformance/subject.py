@@ -3,20 +3,24 @@
 from collections.abc import Callable, Mapping
 from copy import deepcopy
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 
 import unifops
-from unifops.plugin import Framework
+from unifops.plugin import FLOATS, Framework, Implementation
 
 from . import oracle
-from .comparisons import require, require_identical
+from .comparisons import MismatchError, require, require_identical, under_law
 from .oracle import Array
 
 
 class UnavailableError(Exception):
     """The framework cannot express a case's input."""
+
+
+NOT_RUN = unifops.DeclinedError, UnavailableError
 
 
 class HostArray(np.ndarray[Any, Any]):
@@ -38,10 +42,52 @@ def map_arrays(function: Callable[[Array], Any], argument: Any) -> Any:
     return function(argument) if isinstance(argument, np.ndarray) else argument
 
 
-@dataclass(frozen=True)
 class Subject:
-    framework: Framework
-    implementation: str
+    def __init__(self, framework: Framework, implementation: str) -> None:
+        self.framework, self.implementation = framework, implementation
+        with framework.with_float64():
+            self.dtypes = tuple(filter(self.has, FLOATS))
+
+    def __str__(self) -> str:
+        return f"{self.framework.name}/{self.implementation}"
+
+    @property
+    def ops(self) -> list[str]:
+        return [op for op in unifops.OPS if self._registered(op)]
+
+    def reproducible(self, op: str) -> bool:
+        return any(each.reproducible for each in self._registered(op))
+
+    @cached_property
+    def shares_memory(self) -> bool:
+        """Whether the op is handed the very memory that a case laid out, and not a copy."""
+        array = np.zeros(2, np.float32)[1:]
+        sent = self.framework.from_numpy(array)
+        array += 1
+        return not self.framework.compile_seconds and bool(self.framework.to_numpy(sent).any())
+
+    @property
+    def has_strides(self) -> bool:
+        return not self.framework.compile_seconds  # a compiler picks its own layouts
+
+    @property
+    def has_gradients(self) -> bool:
+        return type(self.framework).gradients is not Framework.gradients
+
+    def framework_threads(self) -> int | None:
+        return self.framework.host.threads()[0] if self.framework.host else None
+
+    def invoke(self, op: str, arguments: dict[str, Any]) -> Any:
+        """Run ``op`` on the framework's own arrays."""
+        with unifops.use(self.implementation, fallback=not self._registered(op)):
+            return getattr(unifops, op)(**arguments)
+
+    def gradients(self, loss: Callable[..., Any], arrays: list[Any]) -> list[Any]:
+        return list(self.framework.gradients(loss, arrays))
+
+    def require_refusal(self, op: str, what: str, arguments: dict[str, Any]) -> None:
+        error = self._refusal(op, what, arguments)
+        require(op in str(error), f"the error for {what} does not name {op}: {error}")
 
     def call(self, op: str, arguments: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
         """Run ``op`` and check that it modified nothing but what was donated, and not even that if it raised.
@@ -53,13 +99,13 @@ class Subject:
         sent = {name: self.send(argument) for name, argument in arguments.items()}
         kept = dict(originals)
         try:
-            with unifops.use(self.implementation):
-                result = getattr(unifops, op)(**sent)
+            result = self.invoke(op, sent)
             if arguments.get("donate"):
                 kept.pop("cache" if "cache" in kept else "state", None)
         finally:
-            for name, original in kept.items():
-                self._require_unmodified(name, sent[name], original)
+            with under_law("No argument is modified."):
+                for name, original in kept.items():
+                    self._require_unmodified(name, sent[name], original)
         return self.fetch(result), originals
 
     def send(self, argument: Any) -> Any:
@@ -69,7 +115,7 @@ class Subject:
                 return np.asarray(argument)
             case np.ndarray():
                 self._dtype(argument.dtype.name)
-                return self.framework.from_numpy(argument)
+                return self._view(argument) if self._needs_view(argument) else self.framework.from_numpy(argument)
             case np.dtype():
                 return self._dtype(argument.name)
             case oracle.KVCache():
@@ -98,6 +144,33 @@ class Subject:
         """Whether the framework's own arithmetic reads them as zero, as XLA's does. The contract allows that."""
         tiny = self.framework.from_numpy(np.full(1, 2.0**-127, np.float32))
         return self.implementation != "cpu" and not self.framework.to_numpy(tiny + tiny).any()
+
+    def _registered(self, op: str) -> list[Implementation]:
+        known = unifops.implementations(op, self.framework) if op in unifops.OPS else ()
+        return [each for each in known if each.name == self.implementation]
+
+    def _available(self, dtypes: tuple[str, ...]) -> tuple[str, ...]:
+        if isinstance(dtypes, str) or not dtypes or not set(dtypes) <= set(self.dtypes):
+            raise ValueError(f"{type(self).__name__}: dtypes must be among {self.dtypes}, got {dtypes!r}")
+        return tuple(dtypes)
+
+    def _refusal(self, op: str, what: str, arguments: dict[str, Any]) -> Exception:
+        with under_law("Bad input raises ValueError or TypeError before anything is written."):
+            try:
+                self.call(op, arguments)
+            except (ValueError, TypeError) as error:
+                return error
+            raise MismatchError(f"{op} accepted {what}")
+
+    def _needs_view(self, array: Array) -> bool:
+        return not (array.flags.c_contiguous or self.shares_memory) and self.has_strides and array.dtype.name in FLOATS
+
+    def _view(self, array: Array) -> Any:
+        """For a framework that copies what it is given: a transpose or a slice of its own making."""
+        if array.flags.f_contiguous:
+            return self.framework.from_numpy(array.mT.copy()).mT
+        beside, size = np.full_like(array, np.nan), array.shape[-1]
+        return self.framework.from_numpy(np.concatenate([beside, array, beside], axis=-1))[..., size : 2 * size]
 
     def _dtype(self, name: str) -> Any:
         if not self.has(name):

@@ -28,15 +28,20 @@ _ANGLE_ERROR = 2.0**-30
 class Tolerance:
     roundings: int
     reason: str
-    angle_error: float = 0.0
+    narrow_roundings: int = 0
+    """Roundings to the result's own dtype, for what is more than one op."""
+    floor: float = 0.0
+    """An error of the judge's own, as a share of the magnitude."""
+    least_magnitude: float = 1.0
+    """Cancellation shrinks a sum but not its error, and the cases' terms are of order 1."""
 
     def bound(self, expected: Array, dtype: np.dtype[Any]) -> Array:
         """The largest error allowed in each element of a result of ``dtype``."""
         size = np.where(np.isfinite(expected), np.abs(expected), 0.0)
-        # Cancellation shrinks a sum but not its error, and the cases' terms are of order 1.
-        magnitude = size.max(initial=1.0)
-        arithmetic = (self.roundings * _unit_roundoff(accumulator(dtype)) + self.angle_error) * magnitude
-        return np.asarray(arithmetic + _unit_roundoff(dtype) * (size + arithmetic))
+        wide, narrow = _unit_roundoff(accumulator(dtype)), _unit_roundoff(dtype)
+        share = self.roundings * wide + self.narrow_roundings * narrow + self.floor
+        arithmetic = share * size.max(initial=self.least_magnitude)
+        return np.asarray(arithmetic + narrow * (size + arithmetic))
 
 
 def _unit_roundoff(dtype: np.dtype[Any]) -> float:
@@ -47,7 +52,24 @@ TOLERANCES = {
     "causal_conv1d": Tolerance(32, "8 products and 8 sums, and as much again for SiLU's exponential and division"),
     "gated_delta": Tolerance(256, "two sums of 128 terms per token, kept by the state for 256 tokens: sqrt(2^16)"),
     "fp8_linear": Tolerance(128, "a sum of 1,024 products is sqrt(1,024), times 4 for the worst element"),
-    "apply_rope": Tolerance(16, "cos and sin within 2 ulp each, their factor, two products and a sum", _ANGLE_ERROR),
+    "apply_rope": Tolerance(
+        16, "cos and sin within 2 ulp each, their factor, two products and a sum", floor=_ANGLE_ERROR
+    ),
     "attention": Tolerance(256, "exp makes a score's error (128) relative in a weight; 1,024 keys are summed (128)"),
-    "rope_attention": Tolerance(272, "attention over the keys as they were cached, plus apply_rope on q", _ANGLE_ERROR),
+    "rope_attention": Tolerance(
+        272, "attention over the keys as they were cached, plus apply_rope on q", floor=_ANGLE_ERROR
+    ),
+    "gradients": Tolerance(
+        1024,
+        "each of the forward pass's sums comes back twice, times 2 for the worst element; results, cached keys and "
+        "their gradients are rounded to the input's dtype; a central difference is itself right to 1e-7",
+        narrow_roundings=4,
+        floor=1e-7,
+    ),
+    "layer": Tolerance(
+        1024,
+        "an op (256) between projections and norms, each of which may round to the layer's dtype",
+        narrow_roundings=8,
+        least_magnitude=0.0,
+    ),
 }

@@ -1,18 +1,28 @@
 """What a case works with: seeded inputs in the dtype under test, and an op whose every call is judged."""
 
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, TypeVar
 
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
-import unifops
-
-from .comparisons import MismatchError, require, require_close, require_identical
+from .comparisons import require, require_close, require_identical
 from .judges import judge
 from .oracle import FORMATS, Array
 from .subject import Subject
 from .tolerances import TOLERANCES
+
+Option = TypeVar("Option")
+
+
+@dataclass(frozen=True)
+class Effort:
+    """How hard the search tries, from which seed all numbers are drawn, and the choices to repeat instead."""
+
+    examples: int = 5
+    seed: int = 0
+    choices: tuple[int, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -23,6 +33,8 @@ class Trial:
     op: str
     dtype: str
     random: np.random.Generator
+    effort: Effort = field(default_factory=Effort)
+    chooser: Callable[[str, Sequence[Any]], Any] | None = None
 
     def __call__(self, **arguments: Any) -> Any:
         """Call the case's op, hold the result to the oracle, and return it in NumPy arrays."""
@@ -50,16 +62,15 @@ class Trial:
         else:
             require_identical(name, actual.astype(np.float64), expected)
 
-    def expect_refusal(self, op: str, **arguments: Any) -> None:
-        """Require the error for bad input, with the op's name in it."""
-        try:
-            self.subject.call(op, arguments)
-        except unifops.DeclinedError:
-            raise
-        except (ValueError, TypeError) as error:
-            require(op in str(error), f"the error does not name {op}: {error}")
-        else:
-            raise MismatchError(f"{op} accepted bad input")
+    def expect_refusal(self, op: str, what: str = "bad input", /, **arguments: Any) -> None:
+        self.subject.require_refusal(op, what, arguments)
+
+    def choose(self, name: str, *options: Option) -> Option:
+        """The first option, unless a search is choosing."""
+        return options[0] if self.chooser is None else self.chooser(name, options)
+
+    def unsearched(self) -> "Trial":
+        return replace(self, chooser=None)
 
     def array(self, values: ArrayLike, *shape: int, dtype: DTypeLike | None = None) -> Array:
         """``values`` in the dtype under test, repeated as needed to fill ``shape``."""

@@ -71,7 +71,7 @@ class JAX(Framework):
     version = jax.__version__
     xp = _Namespace()
     dtypes = _Dtypes()
-    compiles = True
+    compile_seconds = 0.5
     host = JaxHost()
 
     def __init__(self) -> None:

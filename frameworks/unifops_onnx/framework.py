@@ -27,6 +27,7 @@ class ONNX(Framework):
     version = onnxruntime.__version__
     xp = ndonnx
     dtypes = {name: getattr(ndonnx, name) for name in DTYPES if hasattr(ndonnx, name)}  # noqa: RUF012
+    compile_seconds = 0.05
     overrides = fused.IMPLEMENTATIONS
 
     def owns(self, cls: type) -> bool:

@@ -16,7 +16,8 @@ class Batch:
         self.padding = padding
         layout = Padding(self.shape, **padding)
         self.padded = layout.padded
-        self.sequences = len(layout.sequences)
+        self.places = layout.sequences
+        self.sequences = len(self.places)
 
     def poison(self, x: Array) -> Array:
         """Fill the padding of ``x`` ``[B, T, ...]`` with NaN and infinities, in place."""

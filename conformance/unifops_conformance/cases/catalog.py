@@ -22,6 +22,12 @@ class Case:
     name: str
     body: Callable[[Trial], None]
     dtypes: tuple[str, ...]
+    law: str = "The result is the float64 oracle's, within the op's tolerance."
+
+    @property
+    def family(self) -> str:
+        """The name without its variant."""
+        return "/".join(self.name.split("/")[: 1 + self.name.startswith("law/")])
 
     def random(self, seed: int = 0) -> np.random.Generator:
         """Seeded by name alone: a case draws the same numbers on every subject, and whatever ran before it."""

@@ -12,7 +12,7 @@ from .stateful import add_stateful_cases
 
 case = Catalog("gated_delta")
 
-_PER_TOKEN = ("q", "k", "v", "beta", "log_decay", "decay")
+PER_TOKEN = ("q", "k", "v", "beta", "log_decay", "decay")
 
 
 def draw(
@@ -58,7 +58,7 @@ def only_decaying(trial: Trial, time: int, log_decay: float) -> Arguments:
 
 def cut(arguments: Arguments, *index: slice) -> Arguments:
     """The arguments for some rows and tokens."""
-    return {name: value[index] if name in _PER_TOKEN else value for name, value in arguments.items()}
+    return {name: value[index] if name in PER_TOKEN else value for name, value in arguments.items()}
 
 
 add_stateful_cases(case, draw, carry="state", content="v")

@@ -1,0 +1,175 @@
+"""Subjects that are no unifops plugin: a plain function, and a whole layer with a cache of its own."""
+
+import inspect
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+import unifops
+
+from .cases.catalog import Arguments
+from .discovery import framework_named
+from .laws import Profile
+from .laws.profiles import PADDINGS
+from .oracle import Array
+from .subject import Subject
+
+_FOLLOWING_TOKENS = 3
+
+
+def _takes(function: Callable[..., Any], name: str) -> bool:
+    parameters = inspect.signature(function).parameters
+    return name in parameters or any(each.kind is each.VAR_KEYWORD for each in parameters.values())
+
+
+class Function(Subject):
+    """A function with the keywords and results of one of the ops. It gets all the cases and laws of that op.
+
+    A call is declined if it needs a keyword that the function lacks, or if the function raises NotImplementedError.
+
+    Args:
+        op: The name of the op.
+        function: What to check.
+        framework: Whose arrays it takes and returns.
+        dtypes: The dtypes to try.
+        name: Its name in reports; the function's own if omitted.
+        validates: Whether it refuses bad input. Otherwise it is given none, and those checks count as declined.
+        differentiable: Whether the framework can take its gradients.
+        reproducible: Whether it promises a row the same bits whatever the thread count and the rest of the batch.
+    """
+
+    def __init__(
+        self,
+        op: str,
+        function: Callable[..., Any],
+        *,
+        framework: str = "numpy",
+        dtypes: tuple[str, ...] = ("float32",),
+        name: str | None = None,
+        validates: bool = False,
+        differentiable: bool = False,
+        reproducible: bool = False,
+    ) -> None:
+        if op not in unifops.OPS:
+            raise ValueError(f"Function: op must be one of {', '.join(unifops.OPS)}, got {op!r}")
+        super().__init__(framework_named(framework), name or getattr(function, "__name__", "function"))
+        self.op, self._function, self.dtypes = op, function, self._available(dtypes)
+        self._validates, self._differentiable, self._reproducible = validates, differentiable, reproducible
+        signature = inspect.signature(getattr(unifops, op))
+        self._defaults = {name: each.default for name, each in signature.parameters.items()}
+
+    @property
+    def ops(self) -> list[str]:
+        return [self.op]
+
+    def reproducible(self, op: str) -> bool:
+        return self._reproducible
+
+    def invoke(self, op: str, arguments: Arguments) -> Any:
+        if op != self.op:  # a case may prepare its input with another op
+            return getattr(unifops, op)(**arguments)
+        try:
+            return self._function(**dict(self._keywords(arguments)))
+        except NotImplementedError as error:
+            raise self._declined(str(error) or "raised NotImplementedError") from error
+
+    def require_refusal(self, op: str, what: str, arguments: Arguments) -> None:
+        if not self._validates and op == self.op:
+            raise self._declined("is not said to refuse bad input (validates=True)")
+        self._refusal(op, what, arguments)
+
+    def gradients(self, loss: Callable[..., Any], arrays: list[Any]) -> list[Any]:
+        if not self._differentiable:
+            raise self._declined("is not said to have gradients (differentiable=True)")
+        return super().gradients(loss, arrays)
+
+    def _keywords(self, arguments: Arguments) -> Iterator[tuple[str, Any]]:
+        own = inspect.signature(self._function).parameters
+        for name, default in self._defaults.items():
+            value = arguments.get(name, default)
+            if name in own and own[name].default is not inspect.Parameter.empty and name not in arguments:
+                continue
+            if name in own or (name in arguments and _takes(self._function, name)):
+                yield name, value
+            # Donation is a permission, which a function may leave unused.
+            elif name != "donate" and not (type(value) is type(default) and value == default):
+                raise self._declined(f"takes no {name}")
+
+    def _declined(self, reason: str) -> unifops.DeclinedError:
+        return unifops.DeclinedError(self.op, self.implementation, reason)
+
+
+@dataclass(frozen=True)
+class _History:
+    """Stands for a layer's cache: the calls that made it, and the output that it gives for some further tokens."""
+
+    calls: tuple[Arguments, ...]
+    following: Array
+
+
+class Layer(Subject):
+    """A causal layer with a cache of any kind. It has no oracle, so it is held to the laws that compare it with itself.
+
+    Two caches count as equal if they give the next few tokens the same output.
+
+    Args:
+        forward: ``forward(x, cache, mask=None)`` returns the output and the cache, which is None at first and may be
+            updated in place. ``x`` is ``[batch, time, width]``. Padding comes in whichever of ``mask``, ``lengths``
+            and ``cu_seqlens`` it has keywords for.
+        width: The size of a token.
+        framework: Whose arrays it takes and returns.
+        dtype: The dtype of ``x``.
+        name: Its name in reports; the function's own if omitted.
+    """
+
+    op = "layer"
+
+    def __init__(
+        self,
+        forward: Callable[..., tuple[Any, Any]],
+        *,
+        width: int,
+        framework: str = "numpy",
+        dtype: str = "float32",
+        name: str | None = None,
+    ) -> None:
+        super().__init__(framework_named(framework), name or getattr(forward, "__name__", "layer"))
+        self._forward, self.dtypes = forward, self._available((dtype,))
+        self._following = np.random.default_rng(0).normal(size=(_FOLLOWING_TOKENS, 1, 1, width)).astype(dtype)
+        self._paddings = tuple(form for form in PADDINGS if form in inspect.signature(forward).parameters)
+        self.profile = Profile(
+            self.op,
+            lambda trial, batch: {"x": trial.normal(*batch.shape, width)},
+            per_token=("x",),
+            results=("out", "cache"),
+            carry="cache",
+            paddings=self._paddings,
+            splits=True,
+        )
+
+    @property
+    def ops(self) -> list[str]:
+        return [self.op]
+
+    def reproducible(self, op: str) -> bool:
+        return False
+
+    def call(self, op: str, arguments: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+        """Make the cache afresh from its history, so that it need not be copied or even understood."""
+        latest = {name: value for name, value in arguments.items() if name != "cache"}
+        calls = (*(arguments["cache"].calls if "cache" in arguments else ()), latest)
+        rows = len(latest["cu_seqlens"]) - 1 if "cu_seqlens" in latest else len(latest["x"])
+        self._cache = None
+        outputs = [self._step(each) for each in (*calls, *({"x": x.repeat(rows, 0)} for x in self._following))]
+        following = np.concatenate(outputs[len(calls) :], axis=1)
+        return (outputs[len(calls) - 1], _History(calls, following)), arguments
+
+    def invoke(self, op: str, arguments: Arguments) -> Any:
+        padding = {form: arguments.get(form) for form in self._paddings}
+        out, self._cache = self._forward(arguments["x"], self._cache, **padding)
+        return out
+
+    def _step(self, arguments: Arguments) -> Any:
+        return super().call(self.op, arguments)[0] if arguments["x"].size else arguments["x"]

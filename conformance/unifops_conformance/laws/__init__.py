@@ -1,0 +1,24 @@
+"""The contract's rules, each written once for all ops.
+
+Most compare a subject with itself, and so also serve a layer that has no oracle.
+"""
+
+from functools import partial
+
+from ..cases.catalog import FLOATS, Case
+from ..subject import Subject
+from . import memory, order, padding, refusals, truth  # noqa: F401  (each adds its laws)
+from .profiles import PROFILES, Profile
+from .search import search
+from .statute import LAWS
+
+SEARCH = "law/random"
+
+
+def cases_of_laws(profile: Profile, subject: Subject) -> list[Case]:
+    """Each law that applies on one fixed call, and then a search over them all."""
+    fixed = [case for law in LAWS for case in law.cases(profile, subject)]
+    return [*fixed, Case(profile.op, SEARCH, partial(search, fixed), FLOATS)]
+
+
+__all__ = ["PROFILES", "SEARCH", "Profile", "cases_of_laws"]

@@ -1,0 +1,67 @@
+"""Runs checks in other processes, so that a kernel which crashes or hangs fails one check and no more."""
+
+import faulthandler
+import functools
+import multiprocessing
+import os
+import queue
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
+from concurrent.futures.process import BrokenProcessPool
+from dataclasses import replace
+
+from .discovery import subjects_at
+from .runner import Check, Outcome, Result, Verdict, bindings, checks_of
+from .trial import Effort
+
+# The workers share the cores, so none may spin while it waits for work.
+_POLITE = {"OMP_WAIT_POLICY": "PASSIVE", "OPENBLAS_NUM_THREADS": "1"}
+
+
+@functools.cache
+def _checks_here(place: str | None, framework: str) -> dict[str, Check]:
+    subjects = subjects_at(place) if place else bindings([framework])
+    chosen = (each for each in subjects if each.framework.name == framework)
+    return {str(check): check for subject in chosen for check in checks_of(subject, Effort())}
+
+
+def _run_here(place: str | None, framework: str, name: str, effort: Effort, patience: float) -> Verdict:
+    check = replace(_checks_here(place, framework)[name], effort=effort)
+    faulthandler.dump_traceback_later(patience, exit=True)
+    try:
+        return check.run().verdict
+    finally:
+        faulthandler.cancel_dump_traceback_later()
+
+
+def _new_worker() -> ProcessPoolExecutor:
+    return ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
+
+
+def run_in_workers(checks: Sequence[Check], jobs: int, patience: float) -> Iterator[Result]:
+    """The results, in order. A check may take ``patience`` seconds."""
+    for name, value in _POLITE.items():
+        os.environ.setdefault(name, value)
+    idle: queue.LifoQueue[ProcessPoolExecutor] = queue.LifoQueue()
+    for _ in range(jobs):
+        idle.put(_new_worker())
+
+    def run(check: Check) -> Result:
+        worker = idle.get()
+        try:
+            task = check.place, check.subject.framework.name, str(check), check.effort, patience
+            return Result(check, worker.submit(_run_here, *task).result())
+        except BrokenProcessPool:
+            worker = _new_worker()
+            detail = f"the process crashed, or hung for {patience:g} seconds; --jobs 0 runs it under a debugger"
+            return Result(check, Verdict(Outcome.FAILED, detail, check.case.law))
+        finally:
+            idle.put(worker)
+
+    threads = ThreadPoolExecutor(jobs)
+    try:
+        yield from threads.map(run, checks)
+    finally:
+        threads.shutdown(cancel_futures=True)
+        while not idle.empty():
+            idle.get().shutdown()
