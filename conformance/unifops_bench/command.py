@@ -1,57 +1,45 @@
 """Time each op beside its installed peers."""
 
 import argparse
-import sys
+from pathlib import Path
+
+from unifops.threads import MAX_THREADS
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "filters", nargs="*", metavar="TEXT", help="run only workloads whose names contain one of these"
-    )
-    parser.add_argument(
-        "--rounds", type=int, choices=range(1, 101), default=5, metavar="N", help="turns per contender (5)"
-    )
-    parser.add_argument("--framework", type=_names, metavar="NAMES", help="run only these, such as numpy,torch,onnx")
+    add = parser.add_argument_group("what to time (by default, the workloads that have a speed target)").add_argument
+    add("filters", nargs="*", metavar="TEXT", help="only workloads whose names contain one of these")
+    add("--sweep", action="store_true", help="many shapes, dtypes, layouts and paddings, with the worst ratio first")
+    add("--shape", action="append", default=[], help="one of your own, such as 'delta time=64 dtype=bfloat16'")
+    add("--list", action="store_true", help="show the workloads and every op's parameters, and time nothing")
+
+    add = parser.add_argument_group("how").add_argument
+    add("--framework", type=_names, metavar="NAMES", help="only these and their peers, such as numpy,torch,onnx")
+    add("--peer", type=_names, default=("",), metavar="TEXTS", help="only peers whose names contain one of these")
+    add("--implementation", metavar="NAME", help="force one of ours, such as reference")
+    add("--ggml", type=Path, metavar="FOLDER", help="add llama.cpp as a peer, from the folder with its libggml-cpu")
+    add("--threads", type=_count, metavar="N", help="for every contender (all cores)")
+    add("--rounds", type=_count, metavar="N", help="turns per contender (7, or 3 in a sweep)")
+
+    add = parser.add_argument_group("files to write").add_argument
+    add("--json", type=Path, metavar="FILE", help="every measurement, with the processor, versions and command")
+    add("--markdown", type=Path, metavar="FILE", help="tables of the results")
+    add("--chart", type=Path, metavar="FILE.svg", help="a bar chart of the ratios")
 
 
-def _names(text: str) -> list[str]:
-    return text.split(",")
+def _names(text: str) -> tuple[str, ...]:
+    return tuple(dict.fromkeys(text.split(",")))
+
+
+def _count(text: str) -> int:
+    if not (text.isdecimal() and 1 <= int(text) <= MAX_THREADS):
+        raise argparse.ArgumentTypeError(f"must be an integer from 1 to {MAX_THREADS}, got {text!r}")
+    return int(text)
 
 
 def run(arguments: argparse.Namespace) -> int:
-    import unifops
-    from unifops_bench.runner import WITH_PEERS, measure
-    from unifops_bench.workloads import WORKLOADS
+    """Return 2 for bad arguments, 1 if unifops failed or disagreed with itself, and 0 however slow it was."""
+    # Imported late: every `unifops` command loads this module to build its help.
+    from unifops_bench.session import run
 
-    chosen = [each for each in WORKLOADS if any(text.lower() in each.name for text in arguments.filters or [""])]
-    if not chosen:
-        print(
-            "unifops bench: no workload matches. There are:",
-            *(each.name for each in WORKLOADS),
-            sep="\n  ",
-            file=sys.stderr,
-        )
-        return 2
-    installed = list(unifops.frameworks())
-    if unknown := set(arguments.framework or ()) - set(installed):
-        print(f"unifops bench: --framework takes {', '.join(installed)}, got {', '.join(unknown)}", file=sys.stderr)
-        return 2
-    print(f"Median milliseconds per call, on {unifops.get_num_threads()} threads. Ratios are to the fastest peer.")
-    if missing := [name for name in WITH_PEERS if name not in installed]:
-        print(f"Not installed, so without their peers: {', '.join(missing)}. The 'all' extra brings them.")
-    for workload in chosen:
-        result = measure(workload, arguments.rounds, arguments.framework or installed)
-        fastest = min(result.peers.values(), default=None)
-        print(f"\n{workload.name}")
-        for framework, seconds in result.ours.items():
-            print(_line(f"unifops on {framework}", seconds) + (f"{fastest / seconds:8.2f}x" if fastest else ""))
-        for name, seconds in sorted(result.peers.items(), key=lambda item: item[1]):
-            print(_line(name, seconds))
-        for name, reason in result.left_out.items():
-            print(f"  {name} is left out: it {reason}")
-        sys.stdout.flush()
-    return 0
-
-
-def _line(name: str, seconds: float) -> str:
-    return f"  {name:<40}{seconds * 1e3:10.3f}"
+    return run(arguments)

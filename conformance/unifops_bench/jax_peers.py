@@ -2,41 +2,41 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import nullcontext
-from functools import partial
 from typing import Any
 
 import jax
 
 import unifops
 from unifops_bench import ours
-from unifops_bench.workloads import Inputs, Run, on_framework
+from unifops_bench.contenders import Contender, Run, Settings, require_room_for_scores
+from unifops_bench.suites import Row
+from unifops_bench.workloads import Arrays, Attending, Workload
 
 
-def _jitted(task: str, inputs: Inputs, implementation: str | None) -> Run:
-    def step(**arrays: Any) -> Any:
+def _jitted(work: Workload, implementation: str | None) -> Callable[[], Run]:
+    def step(carried: Arrays, rest: Arrays) -> tuple[Any, Arrays]:
+        arrays = carried | rest
         with unifops.use(implementation) if implementation else nullcontext():
-            return ours.STEPS[task](**arrays)
+            return work.call(arrays), {name: arrays[name] for name in carried}
 
-    # Only the last layer is returned, and XLA would drop the others.
-    def every_layer(x: Any, layers: Any) -> Any:
-        return jax.lax.optimization_barrier([step(x=x, layers=[layer])[0] for layer in layers]), {}
+    compiled = jax.jit(step, donate_argnums=0)
 
-    carried = [name for name in ("state", "keys", "values") if name in inputs]
-    compiled = (
-        jax.jit(every_layer) if task == "linear" else jax.jit(lambda kept, rest: step(**kept, **rest), donate_argnums=0)
-    )
+    def build() -> Run:
+        if implementation and isinstance(work, Attending):
+            require_room_for_scores(work, work.batch * work.heads)
+        rest = ours.arguments("jax", work)
+        carried = {name: rest.pop(name) for name in ("state", "keys", "values") if name in rest}
 
-    def call(**arrays: Any) -> Any:
-        if task == "linear":
-            return jax.block_until_ready(compiled(**arrays)[0])[-1], {}
-        return jax.block_until_ready(compiled({name: arrays.pop(name) for name in carried}, arrays))
+        def run() -> Any:
+            nonlocal carried
+            out, carried = jax.block_until_ready(compiled(carried, rest))
+            return out
 
-    return ours.repeated(call, on_framework("jax", inputs))
+        return run
 
-
-def contenders(task: str, inputs: Inputs, threads: int) -> Iterator[tuple[str, Callable[[], Run]]]:
-    yield "jax.jit", partial(_jitted, task, inputs, None)
+    return build
 
 
-def peers(task: str, inputs: Inputs, threads: int) -> Iterator[tuple[str, Callable[[], Run]]]:
-    yield "our reference under jax.jit", partial(_jitted, task, inputs, "reference")
+def contenders(row: Row, settings: Settings) -> Iterator[Contender]:
+    yield Contender("unifops on jax.jit", "jax", _jitted(row.workload, None), ours=True)
+    yield Contender("our reference under jax.jit", "jax", _jitted(row.workload, "reference"), pads_like_us=True)

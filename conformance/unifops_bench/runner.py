@@ -1,86 +1,84 @@
-"""Checks that contenders agree, and times them in turns so that all meet the same machine."""
+"""Measures one workload: prepares the contenders, checks that they agree, and times them."""
 
-import importlib
-import statistics
-import time
-from collections.abc import Collection, Mapping
-from typing import NamedTuple
+from collections.abc import Iterator
+from contextlib import nullcontext
+from dataclasses import replace
+from functools import partial
+from importlib import import_module
+from importlib.util import find_spec
 
-import ml_dtypes
 import numpy as np
 
 import unifops
 from unifops.plugin import Array, HostArray
-from unifops_bench import ours
-from unifops_bench.workloads import Run, Workload, on_framework
+from unifops_bench import memory, ours, timing
+from unifops_bench.contenders import CannotError, Contender, Run, Settings, plugin
+from unifops_bench.results import Entry, Result
+from unifops_bench.suites import Row
+from unifops_bench.workloads import FLOAT8, Quantize, Sequences, Workload
 
-WITH_PEERS = ("torch", "onnx", "paddle", "mlx", "jax")
-"""Each has a module here with `peers`, and with `contenders` if unifops has ways to run there besides an eager call."""
-
-_SETTLE_SECONDS = 0.08  # for the last contender's threads to stop spinning
-_TURN_SECONDS = 0.05
-_TOO_SLOW_SECONDS = 0.3  # a contender this slow gets one turn
-_AGREEMENT = 0.02  # of the output's norm: rounding to bfloat16 passes, a different computation does not
+# Of the output's norm: rounding passes, and a different computation does not.
+_AGREEMENT = {"float32": 0.003, "float16": 0.01, "bfloat16": 0.02}
 
 
-class Result(NamedTuple):
-    """Median seconds per call, by framework for `ours` and by name for `peers`. `left_out` gives reasons."""
-
-    ours: dict[str, float]
-    peers: dict[str, float]
-    left_out: dict[str, str]
-
-
-def measure(workload: Workload, rounds: int, frameworks: Collection[str]) -> Result:
-    inputs, step, threads = workload.inputs(), ours.STEPS[workload.task], unifops.get_num_threads()
-    modules = [importlib.import_module(f"unifops_bench.{name}_peers") for name in WITH_PEERS if name in frameworks]
-    hosted = [name for name, framework in unifops.frameworks().items() if framework.host and name in frameworks]
-    own = {name: ours.repeated(step, on_framework(name, inputs)) for name in hosted}
-    for module in filter(lambda module: hasattr(module, "contenders"), modules):
-        own |= {name: build() for name, build in module.contenders(workload.task, inputs, threads)}
-    expected = _values(step(**on_framework("numpy", inputs))[0])
-    for name, run in own.items():
-        if not _difference(_values(run()), expected) < _AGREEMENT:
-            raise RuntimeError(f"{workload.name}: unifops on {name} disagrees with unifops on numpy")
-
-    peers, left_out = {}, {}
-    for name, build in (each for module in modules for each in module.peers(workload.task, inputs, threads)):
-        try:
-            run = build()
-            difference = _difference(_values(run()), expected)
-        except Exception as error:  # such as torch.compile on a machine with no compiler
-            left_out[name] = f"failed: {str(error).strip().splitlines()[0]}"
-            continue
-        if difference < _AGREEMENT:
-            peers[name] = run
-        else:
-            left_out[name] = f"differs from unifops by {difference:.0%}"
-
-    seconds = _interleave(own | peers, rounds)
-    return Result({name: seconds[name] for name in own}, {name: seconds[name] for name in peers}, left_out)
+def measure(row: Row, settings: Settings) -> Result:
+    work = replace(row.workload)  # a copy, so that the arrays that it caches go with it
+    result = Result(row.name, str(work), unifops.get_num_threads(), row.target)
+    expected = _values(work, ours.eager("numpy", work)(), "numpy", pads_like_us=True)
+    contenders = {each.name: each for each in _contenders(row._replace(workload=work), settings)}
+    runs: dict[str, Run] = {}
+    with unifops.use(settings.implementation) if settings.implementation else nullcontext():
+        for name, contender in contenders.items():
+            try:
+                runs[name] = _checked(contender, work, expected)
+            except (CannotError, unifops.DeclinedError) as error:
+                result.left_out[name] = _one_line(error)
+            except Exception as error:  # such as torch.compile on a machine with no compiler
+                if contender.ours:
+                    result.errors.append(f"{name}: {_one_line(error)}")
+                else:
+                    result.left_out[name] = _one_line(error)
+        peaks = {name: memory.peak_bytes(run) for name, run in runs.items()}
+        for name, turns in timing.interleave(runs, settings.rounds).items():
+            result.entries.append(Entry(name, contenders[name].framework, contenders[name].ours, turns, peaks[name]))
+    return result
 
 
-def _values(array: Array) -> HostArray:
-    (framework,) = (each for each in unifops.frameworks().values() if each.owns(type(array)))
-    values = framework.to_numpy(array)
-    return (values.view(ml_dtypes.float8_e4m3fn) if values.dtype == np.uint8 else values).astype(np.float32).ravel()
+def libraries(settings: Settings) -> list[str]:
+    """Each has a module here, named `<library>_peers`, with a function `contenders`."""
+    transformers = ["transformers"] if "torch" in settings.frameworks and find_spec("transformers") else []
+    return [*settings.frameworks, *transformers, *(["ggml"] if settings.ggml else [])]
 
 
-def _difference(values: HostArray, expected: HostArray) -> float:
-    return float(np.sqrt(np.square(values - expected).sum() / np.square(expected).sum()))
+def _contenders(row: Row, settings: Settings) -> Iterator[Contender]:
+    for name in settings.frameworks:
+        if plugin(name).host:
+            yield Contender(f"unifops on {name}", name, partial(ours.eager, name, row.workload), ours=True)
+    for library in libraries(settings):
+        for each in import_module(f"unifops_bench.{library}_peers").contenders(row, settings):
+            if each.ours or any(text.lower() in each.name.lower() for text in settings.peers):
+                yield each
 
 
-def _interleave(contenders: Mapping[str, Run], rounds: int) -> dict[str, float]:
-    samples: dict[str, list[float]] = {name: [] for name in contenders}
-    for _ in range(rounds):
-        for name, run in contenders.items():
-            if min(samples[name], default=0) > _TOO_SLOW_SECONDS:
-                continue
-            time.sleep(_SETTLE_SECONDS)
-            run()
-            end = (now := time.perf_counter()) + _TURN_SECONDS
-            while now < end:
-                start = now
-                run()
-                samples[name].append((now := time.perf_counter()) - start)
-    return {name: statistics.median(times) for name, times in samples.items()}
+def _checked(contender: Contender, work: Workload, expected: HostArray) -> Run:
+    layers = [contender.build() for _ in range(work.layers)]
+    run = layers[0] if work.layers == 1 else lambda: [layer() for layer in layers][-1]
+    values = _values(work, run(), contender.framework, contender.ours or contender.pads_like_us)
+    difference = np.linalg.norm(values - expected) / np.linalg.norm(expected)
+    if not difference < _AGREEMENT[work.dtype]:
+        raise ArithmeticError(f"differs from unifops on numpy by {difference:.1%}")
+    return run
+
+
+def _values(work: Workload, out: Array, framework: str, pads_like_us: bool) -> HostArray:
+    """An output's values at the real tokens."""
+    values = out if isinstance(out, np.ndarray) else plugin(framework).to_numpy(out)
+    if isinstance(work, Quantize):
+        values = values.view(FLOAT8[work.format])
+    if isinstance(work, Sequences) and work.padding != "none" and values.shape[:2] != (1, work.tokens):
+        values = values.reshape(work.batch, work.time, -1)[ours.real_positions(work) if pads_like_us else work.real]
+    return values.astype(np.float32, order="C").ravel()
+
+
+def _one_line(error: Exception) -> str:
+    return " ".join(str(error).split())[:200] or type(error).__name__

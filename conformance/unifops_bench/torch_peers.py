@@ -2,78 +2,132 @@
 
 from collections.abc import Callable, Iterator
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from unifops_bench.workloads import BLOCK, Inputs, Run, dequantized, on_framework, rope_table
+import unifops
+from unifops_bench import workloads
+from unifops_bench.contenders import Contender, Run, Settings, on_framework, require, require_room_for_scores, tiles
+from unifops_bench.suites import Row
+from unifops_bench.workloads import FLOAT8, Arrays, Attending, Matrix, Rotated
+
+_FEW_TOKENS = 16
 
 
-def _compiled(function: Callable[..., Tensor], *tensors: Tensor) -> Run:
-    return partial(torch.compile(function, dynamic=False), *tensors)
+def _compiled(function: Callable[..., Tensor], arrays: Arrays) -> Run:
+    return partial(torch.compile(function, dynamic=False, fullgraph=True), *on_framework("torch", arrays).values())
 
 
-def _conv(x: Tensor, weight: Tensor, state: Tensor) -> Run:
+def _conv(work: workloads.Conv) -> Run:
     def step(x: Tensor, taps: Tensor, state: Tensor) -> Tensor:
         time, stream = x.shape[1], torch.cat((state, x), dim=1)
         state.copy_(stream[:, time:])
         return functional.silu(sum((tap * stream[:, at : at + time] for at, tap in enumerate(taps)), torch.zeros(())))
 
-    return _compiled(step, x, weight.T.contiguous(), state)
+    return _compiled(step, work.arrays | {"weight": work.arrays["weight"].T})
 
 
-def _attention(q: Tensor, k: Tensor, v: Tensor, keys: Tensor, values: Tensor, held: Tensor) -> Run:
-    _, time, _, dim = q.shape
-    cos, sin = (torch.from_numpy(each[-time:]).to(q.dtype) for each in rope_table(keys.shape[2]))
-    q, k, v = (each.transpose(1, 2).contiguous() for each in (q, k, v))
+def _rotated(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    pairs = cos.shape[-1]
+    a, b, rest = torch.split(x, [pairs, pairs, x.shape[-1] - 2 * pairs], dim=-1)
+    return torch.cat((a * cos - b * sin, b * cos + a * sin, rest), dim=-1)
 
-    def rotated(x: Tensor) -> Tensor:
-        a, b = x.chunk(2, dim=-1)
-        return torch.cat((a * cos - b * sin, b * cos + a * sin), dim=-1)
+
+def _apply_rope(work: workloads.ApplyRope) -> Run:
+    cos, sin = work.table(work.past)
+    return _compiled(_rotated, {"x": work.arrays["x"], "cos": cos[:, None], "sin": sin[:, None]})
+
+
+def cached_attention(
+    work: Attending, rotate: Callable[[Tensor, Tensor], tuple[Tensor, Tensor]], attend: Callable[..., Tensor]
+) -> Run:
+    """With heads first, and a cache that is written in place."""
+    arrays = {name: each.swapaxes(1, 2) if name in work.by_token else each for name, each in work.arrays.items()}
+    given = on_framework("torch", arrays)
+    keys, values = (given[name][:, :, work.first_seen :] for name in ("keys", "values"))
+    if not isinstance(work, Rotated):
+        return partial(attend, given["q"], keys, values)
+    new_keys, new_values = keys[:, :, -work.time :], values[:, :, -work.time :]
 
     def run() -> Tensor:
-        keys[:, :, -time:], values[:, :, -time:] = rotated(k), v
-        if time == 1:  # a group's heads as rows, so that each key is read once
-            return functional.scaled_dot_product_attention(rotated(q).view(1, keys.shape[1], -1, dim), keys, values)
-        out = functional.scaled_dot_product_attention(rotated(q), keys, values, is_causal=True, enable_gqa=True)
-        return out.transpose(1, 2)
+        q, k = rotate(given["q"], given["k"])
+        new_keys.copy_(k)
+        new_values.copy_(given["v"])
+        return attend(q, keys, values)
 
     return run
 
 
-def _dequantize(codes: Tensor, scales: Tensor) -> Run:
-    def step(codes: Tensor, scales: Tensor) -> Tensor:
-        return (codes.float().view(len(codes), -1, BLOCK) * scales[..., None]).bfloat16()
-
-    return _compiled(step, codes, scales)
-
-
-def _quantize(x: Tensor) -> Run:
-    def step(x: Tensor) -> tuple[Tensor, Tensor]:
-        blocks = x.float().view(len(x), -1, BLOCK)
-        scales = blocks.abs().amax(-1, keepdim=True) / 448
-        return (blocks / scales).to(torch.float8_e4m3fn), scales
-
-    compiled = torch.compile(step, dynamic=False)
-    return lambda: compiled(x)[0]
+def angles(work: Attending | Rotated) -> list[Tensor]:
+    """The cos and sin of the new tokens, if they are to be rotated."""
+    table = work.table(work.past) if isinstance(work, Rotated) else ()
+    return list(on_framework("torch", dict(zip(("cos", "sin"), table, strict=False))).values())
 
 
-def _linear(x: Tensor, layers: list[Tensor]) -> Run:
-    return lambda: [functional.linear(x, weight) for weight in layers][-1]
+def additive_mask(work: Attending) -> Tensor:
+    require_room_for_scores(work, 1)
+    return torch.where(torch.from_numpy(work.visible()), 0, -torch.inf).to(getattr(torch, work.dtype))
 
 
-_PEERS: dict[str, dict[str, Callable[..., Run]]] = {
-    "conv": {"torch.compile": _conv},
-    "attention": {"SDPA": _attention},
-    "dequantize": {"torch.compile": _dequantize},
-    "quantize": {"torch.compile": _quantize},
-    "linear": {"bfloat16 linear": _linear, "float32 linear": _linear},
-}
+def _sdpa(work: Attending) -> Run:
+    require(not work.sinks, "has no sinks")
+    if work.out_dim != work.key_dim:  # which only its unfused path takes
+        require_room_for_scores(work, work.batch * work.heads)
+    table, mask = angles(work), additive_mask(work) if work.needs_mask else None
+    causal = work.time > 1 and mask is None
+    folded = work.time <= _FEW_TOKENS and not causal  # a group's heads as rows, so that each key is read once
+    if folded and mask is not None:
+        mask = mask.repeat(work.heads // work.key_heads, 1)
+
+    def attend(q: Tensor, keys: Tensor, values: Tensor) -> Tensor:
+        rows = q.view(work.batch, work.key_heads, -1, work.key_dim) if folded else q
+        out = functional.scaled_dot_product_attention(rows, keys, values, mask, is_causal=causal, enable_gqa=True)
+        return out.reshape(work.batch, work.heads, work.time, -1).transpose(1, 2)
+
+    return cached_attention(work, lambda q, k: (_rotated(q, *table), _rotated(k, *table)), attend)
 
 
-def peers(task: str, inputs: Inputs, threads: int) -> Iterator[tuple[str, Callable[[], Run]]]:
-    torch.set_num_threads(threads)
-    for name, build in _PEERS.get(task, {}).items():
-        given = dequantized(inputs, name.split()[0]) if task == "linear" else inputs
-        yield name, partial(build, **on_framework("torch", given))
+def _fp8(work: Matrix) -> Run:
+    shape, largest, pow2 = tiles(work), work.largest, work.pow2
+    float8, dtype = getattr(torch, FLOAT8[work.format]), getattr(torch, work.dtype)
+
+    def quantize(x: Tensor) -> tuple[Tensor, Tensor]:
+        blocks = x.float().view(shape)
+        scales = blocks.abs().amax((1, 3)) / largest
+        scales = scales.log2().ceil().exp2() if pow2 else scales
+        return (blocks / scales[:, None, :, None]).to(float8), scales
+
+    def dequantize(codes: Tensor, scales: Tensor) -> Tensor:
+        return (codes.float().view(shape) * scales[:, None, :, None]).to(dtype)
+
+    steps: dict[str, Any] = {
+        "fp8_quantize": quantize,
+        "fp8_dequantize": dequantize,
+        "fp8_fake_quantize": lambda x: dequantize(*quantize(x)),
+    }
+    run = _compiled(steps[work.op], work.arrays)
+    return (lambda: run()[0]) if work.op == "fp8_quantize" else run
+
+
+def _linear(work: workloads.Linear, dtype: str) -> Run:
+    return partial(functional.linear, *on_framework("torch", work.dequantized(dtype)).values())
+
+
+def contenders(row: Row, settings: Settings) -> Iterator[Contender]:
+    torch.set_num_threads(unifops.get_num_threads())
+    torch.compiler.reset()  # or it would give up compiling after a few shapes
+    match work := row.workload:
+        case workloads.Conv():
+            yield Contender("torch.compile", "torch", partial(_conv, work))
+        case workloads.ApplyRope():
+            yield Contender("torch.compile", "torch", partial(_apply_rope, work))
+        case Attending():
+            yield Contender("SDPA", "torch", partial(_sdpa, work))
+        case workloads.Linear():
+            for dtype in dict.fromkeys((work.dtype, "float32")):
+                yield Contender(f"torch linear, {dtype}", "torch", partial(_linear, work, dtype))
+        case Matrix():
+            yield Contender("torch.compile", "torch", partial(_fp8, work))

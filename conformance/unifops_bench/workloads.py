@@ -1,8 +1,10 @@
-"""What is timed: the shapes of Qwen3.5, Qwen3 and DeepSeek-V3 layers."""
+"""What can be timed: an op and its parameters. The defaults are layers of Qwen3.5, Qwen3 and DeepSeek-V3."""
 
-from collections.abc import Callable, Mapping
-from functools import partial
-from typing import Any, NamedTuple
+import math
+from abc import ABC, abstractmethod
+from dataclasses import dataclass, fields, replace
+from functools import cache, cached_property
+from typing import Any, ClassVar, Literal, NamedTuple
 
 import ml_dtypes
 import numpy as np
@@ -10,108 +12,425 @@ import numpy as np
 import unifops
 from unifops.plugin import Array, HostArray
 
-Inputs = Mapping[str, Any]
-Run = Callable[[], Array]
-"""One call of a contender. It returns the main output, in unifops' layout up to a reshape."""
+Arrays = dict[str, Array]
 
-ROPE = unifops.Rope(128, base=1e6)
-BLOCK = 128
-MATRIX = 4096, 7168
+ROPE_BASE = 1e6
+FLOAT8 = {"e4m3": "float8_e4m3fn", "e5m2": "float8_e5m2"}
 
 
-class Workload(NamedTuple):
-    """`task` names the function that each contender has for it."""
+class Block(NamedTuple):
+    """None spans the whole axis."""
 
-    name: str
-    task: str
-    inputs: Callable[[], Inputs]
+    rows: int | None
+    columns: int | None
 
-
-def _normal(seed: int, *shape: int, dtype: str = "float32") -> HostArray:
-    return np.random.default_rng(seed).standard_normal(shape, np.float32).astype(getattr(ml_dtypes, dtype, dtype))
+    def __str__(self) -> str:
+        return f"{self.rows or 'all'}x{self.columns or 'all'}"
 
 
-def _conv(time: int, channels: int = 8192) -> Inputs:
-    return {"x": _normal(0, 1, time, channels), "weight": _normal(1, channels, 4), "state": _normal(2, 1, 3, channels)}
+@cache
+def _noise(dtype: str) -> HostArray:
+    """Repeating these is far quicker than drawing more. The count is prime, so no two rows come out alike."""
+    return np.random.default_rng(0).standard_normal(1_000_003, np.float32).astype(dtype)
 
 
-def _delta(batch: int, time: int) -> Inputs:
-    q, k = (x / np.linalg.norm(x, axis=-1, keepdims=True) for x in _normal(0, 2, batch, time, 16, 128))
-    beta, rate = 1 / (1 + np.exp(_normal(1, 2, batch, time, 32)))
-    v, state = _normal(2, batch, time, 32, 128), _normal(3, batch, 32, 128, 128)
-    return {"q": q, "k": k, "v": v, "beta": beta, "log_decay": -0.2 * rate, "state": state}
+def normal(seed: int, *shape: int, dtype: str = "float32") -> HostArray:
+    return np.resize(np.roll(_noise(dtype), seed * 104_729), shape)
 
 
-def _attention(time: int, past: int, dtype: str) -> Inputs:
-    """The cache has room for exactly the new tokens."""
-    k, v = _normal(0, 2, 1, time, 8, 128, dtype=dtype)
-    keys, values = _normal(1, 2, 1, 8, past + time, 128, dtype=dtype)
-    q = _normal(2, 1, time, 16, 128, dtype=dtype)
-    return {"q": q, "k": k, "v": v, "keys": keys, "values": values, "held": np.array([past])}
+@dataclass(frozen=True, kw_only=True)
+class Workload(ABC):
+    """An integer whose default is 0 may be left at 0, which turns it off or lets another parameter decide."""
+
+    op: ClassVar[str]
+    laid_out: ClassVar[tuple[str, ...]]
+    """The arrays that `layout` applies to."""
+
+    dtype: Literal["float32", "bfloat16", "float16"] = "float32"
+    layout: Literal["contiguous", "sliced", "transposed"] = "contiguous"
+    layers: int = 1
+    threads: int = 0
+
+    def __str__(self) -> str:
+        changed = (each.name for each in fields(self) if getattr(self, each.name) != each.default)
+        last = [each.name for each in fields(Workload)]
+        words = (f"{name}={getattr(self, name)}".lower() for name in sorted(changed, key=last.__contains__))
+        return " ".join([self.op, *words])
+
+    @property
+    def itemsize(self) -> int:
+        return np.dtype(self.dtype).itemsize
+
+    @cached_property
+    def arrays(self) -> Arrays:
+        """One layer's inputs: contiguous, with any padding on the right."""
+        return self.draw()
+
+    @abstractmethod
+    def draw(self) -> Arrays: ...
+
+    @abstractmethod
+    def call(self, arrays: Arrays) -> Array:
+        """Make the public call and return its output. States are donated, and replaced in `arrays`."""
+
+    @abstractmethod
+    def traffic(self) -> int:
+        """The bytes that one layer must read or write."""
+
+    def footprint(self) -> int:
+        """The bytes that one layer touches, each counted once."""
+        return self.traffic()
+
+    def allocated(self) -> int:
+        """Roughly, the bytes of one layer's arrays."""
+        return self.footprint()
+
+    def flops(self) -> int:
+        """The arithmetic of one layer's matrix products."""
+        return 0
+
+    def product_dtype(self) -> str:
+        return self.dtype
+
+    def problem(self) -> str | None:
+        """Why these parameters do not go together."""
+        return None
 
 
-def _activations() -> Inputs:
-    return {"x": _normal(0, *MATRIX, dtype="bfloat16")}
+@dataclass(frozen=True, kw_only=True)
+class Sequences(Workload):
+    by_token: ClassVar[tuple[str, ...]]
+    """The arrays that begin with batch and time."""
+
+    batch: int = 1
+    time: int = 1024
+    padding: Literal["none", "left", "right", "packed"] = "none"
+
+    @cached_property
+    def lengths(self) -> HostArray:
+        """Padded rows run evenly from full to nearly empty, so that about half the batch is real."""
+        if self.padding == "none":
+            return np.full(self.batch, self.time)
+        return -(-self.time * np.arange(2 * self.batch - 1, 0, -2) // (2 * self.batch))
+
+    @property
+    def offsets(self) -> HostArray:
+        return np.cumulative_sum(self.lengths, include_initial=True)
+
+    @property
+    def real(self) -> HostArray:
+        """Which positions of `arrays` hold real tokens."""
+        return np.arange(self.time) < self.lengths[:, None]
+
+    @property
+    def tokens(self) -> int:
+        return int(self.lengths.sum())
 
 
-def _codes() -> Inputs:
-    codes, scales = unifops.fp8_quantize(_activations()["x"], block=(1, BLOCK))
-    return {"codes": codes, "scales": scales}
+@dataclass(frozen=True, kw_only=True)
+class Conv(Sequences):
+    op = "conv"
+    by_token = laid_out = ("x",)
+
+    channels: int = 8192
+    taps: int = 4
+
+    def draw(self) -> Arrays:
+        return {
+            "x": normal(0, self.batch, self.time, self.channels, dtype=self.dtype),
+            "weight": normal(1, self.channels, self.taps, dtype=self.dtype),
+            "state": normal(2, self.batch, self.taps - 1, self.channels, dtype=self.dtype),
+        }
+
+    def call(self, arrays: Arrays) -> Array:
+        out, arrays["state"] = unifops.causal_conv1d(**arrays, activation="silu", donate=True)
+        return out
+
+    def traffic(self) -> int:
+        return (2 * self.tokens + self.taps + 2 * self.batch * (self.taps - 1)) * self.channels * self.itemsize
+
+    def problem(self) -> str | None:
+        return "taps must be at least 2, got 1" if self.taps == 1 else None
 
 
-def _linear(tokens: int, layers: int) -> Inputs:
-    """Several weights in turn, as in a model, so that none stays in cache."""
-    codes, scales = unifops.fp8_quantize(_normal(0, *MATRIX) / 64, block=(BLOCK, BLOCK))
-    x = _normal(1, tokens, MATRIX[1], dtype="bfloat16")
-    return {"x": x, "layers": [(codes, scales)] * layers}
+@dataclass(frozen=True, kw_only=True)
+class Delta(Sequences):
+    op = "delta"
+    by_token, laid_out = ("q", "k", "v", "beta", "log_decay"), ("q", "k", "v")
+
+    heads: int = 32
+    key_heads: int = 16
+    key_dim: int = 128
+    value_dim: int = 128
+    gate: Literal["head", "channel", "none"] = "head"
+    l2norm: bool = False
+
+    def draw(self) -> Arrays:
+        keys, values = (self.batch, self.time, self.key_heads), (self.batch, self.time, self.heads)
+        q, k = (x / np.linalg.norm(x, axis=-1, keepdims=True) for x in normal(0, 2, *keys, self.key_dim))
+        gates = (*values, self.key_dim) if self.gate == "channel" else values
+        beta, rate = (1 / (1 + np.exp(x)) for x in (normal(1, *values), normal(2, *gates)))
+        beta[~self.real] = rate[~self.real] = 0  # how peers that know no padding keep their state still
+        return {
+            "q": q.astype(self.dtype),
+            "k": k.astype(self.dtype),
+            "v": normal(3, *values, self.value_dim, dtype=self.dtype),
+            "beta": beta.astype(self.dtype),
+            "log_decay": rate * (0 if self.gate == "none" else -0.2),
+            "state": normal(4, self.batch, self.heads, self.key_dim, self.value_dim),
+        }
+
+    def call(self, arrays: Arrays) -> Array:
+        given = arrays | {"log_decay": None} if self.gate == "none" else arrays
+        out, arrays["state"] = unifops.gated_delta(**given, qk_l2norm=self.l2norm, donate=True)
+        return out
+
+    def traffic(self) -> int:
+        token = 2 * (self.key_heads * self.key_dim + self.heads * self.value_dim) * self.itemsize
+        gates = 4 * self.heads * (self.key_dim if self.gate == "channel" else 1)
+        return self.tokens * (token + gates) + 2 * self._state_bytes()
+
+    def footprint(self) -> int:
+        return self.traffic() - self._state_bytes()
+
+    def _state_bytes(self) -> int:
+        return 4 * self.batch * self.heads * self.key_dim * self.value_dim
+
+    def flops(self) -> int:
+        return 6 * self.tokens * self.heads * self.key_dim * self.value_dim
+
+    def product_dtype(self) -> str:
+        return "float32"
+
+    def problem(self) -> str | None:
+        return _ungrouped(self.heads, self.key_heads)
 
 
-WORKLOADS = (
-    Workload("conv, 1024 tokens", "conv", partial(_conv, 1024)),
-    Workload("conv, 1 token", "conv", partial(_conv, 1)),
-    Workload("delta, 1024 tokens", "delta", partial(_delta, 1, 1024)),
-    Workload("delta, 1 token", "delta", partial(_delta, 1, 1)),
-    Workload("delta, 1 token, 8 rows", "delta", partial(_delta, 8, 1)),
-    Workload("attention, 1024 tokens", "attention", partial(_attention, 1024, 0, "float32")),
-    Workload("attention, 1024 tokens, bfloat16", "attention", partial(_attention, 1024, 0, "bfloat16")),
-    Workload("attention, 1 token, 4096 keys", "attention", partial(_attention, 1, 4095, "float32")),
-    Workload("attention, 1 token, 4096 keys, bfloat16", "attention", partial(_attention, 1, 4095, "bfloat16")),
-    Workload("fp8 dequantize", "dequantize", _codes),
-    Workload("fp8 quantize", "quantize", _activations),
-    Workload("fp8 linear, 1 token, 8 weights", "linear", partial(_linear, 1, 8)),
-    Workload("fp8 linear, 64 tokens", "linear", partial(_linear, 64, 1)),
-    Workload("fp8 linear, 1024 tokens", "linear", partial(_linear, 1024, 1)),
-)
+def _ungrouped(heads: int, key_heads: int) -> str | None:
+    return f"heads must be a multiple of key_heads={key_heads}, got {heads}" if heads % key_heads else None
 
 
-def rope_table(length: int) -> tuple[HostArray, HostArray]:
-    """The cos and sin of `ROPE`, which peers are given ready-made."""
-    angles = np.outer(np.arange(length), ROPE.base ** (-np.arange(0, ROPE.dim, 2) / ROPE.dim))
-    return np.cos(angles).astype(np.float32), np.sin(angles).astype(np.float32)
+@dataclass(frozen=True, kw_only=True)
+class Heads(Sequences):
+    """Tokens with heads, which come after `past` others."""
+
+    past: int = 0
+    heads: int = 16
+    key_dim: int = 128
+
+    @property
+    def total(self) -> int:
+        return self.past + self.time
 
 
-def aligned_copy(array: HostArray) -> HostArray:
-    """Every contender's inputs start on a cache line, as they would coming from an earlier op."""
-    memory = np.empty(array.nbytes + 64, np.uint8)
-    copy: HostArray = np.ndarray(array.shape, array.dtype, memory, -memory.ctypes.data % 64)
-    copy[...] = array
-    return copy
+@dataclass(frozen=True, kw_only=True)
+class Rotated(Heads):
+    rotary_dim: int = 0
+
+    @cached_property
+    def rope(self) -> unifops.Rope:
+        return unifops.Rope(self.rotary_dim or self.key_dim, base=ROPE_BASE)
+
+    def table(self, start: int) -> tuple[HostArray, HostArray]:
+        """The cos and sin of each position from `start` on, which peers are given ready-made."""
+        angles = np.outer(np.arange(start, self.total), ROPE_BASE ** (-np.arange(0, self.rope.dim, 2) / self.rope.dim))
+        return np.cos(angles).astype(self.dtype), np.sin(angles).astype(self.dtype)
+
+    def problem(self) -> str | None:
+        dim = self.rotary_dim or self.key_dim
+        if dim % 2 or dim > self.key_dim:
+            return f"rotary_dim must be even and at most key_dim={self.key_dim}, got {dim}"
+        return super().problem()
 
 
-def dequantized(inputs: Inputs, dtype: str) -> Inputs:
-    """A linear workload for a peer, with its weights made wide beforehand."""
-    layers = [unifops.fp8_dequantize(*layer, block=(BLOCK, BLOCK), dtype=dtype) for layer in inputs["layers"]]
-    return {"x": inputs["x"].astype(layers[0].dtype), "layers": layers}
+@dataclass(frozen=True, kw_only=True)
+class ApplyRope(Rotated):
+    op = "apply_rope"
+    by_token = laid_out = ("x",)
+
+    def draw(self) -> Arrays:
+        x = normal(0, self.batch, self.time, self.heads, self.key_dim, dtype=self.dtype)
+        return {"x": x, "positions": np.tile(np.arange(self.past, self.total), (self.batch, 1))}
+
+    def call(self, arrays: Arrays) -> Array:
+        return unifops.apply_rope(arrays["x"], self.rope, arrays["positions"])
+
+    def traffic(self) -> int:
+        return 2 * self.tokens * self.heads * self.key_dim * self.itemsize
+
+    def problem(self) -> str | None:
+        return super().problem() if self.padding == "none" else f"padding must be none, got {self.padding}"
 
 
-def on_framework(name: str, inputs: Inputs) -> dict[str, Any]:
-    """A contender's own copy of the inputs."""
-    framework = unifops.frameworks()[name]
+@dataclass(frozen=True, kw_only=True)
+class Attending(Heads):
+    """`keys` and `values` are heads first, and end with the slots of the new tokens."""
 
-    def copied(value: Any) -> Any:
-        if isinstance(value, list | tuple):
-            return [copied(each) for each in value]
-        lacks_float8 = value.itemsize == 1 and value.dtype.name not in framework.dtypes
-        return framework.from_numpy(aligned_copy(value.view(np.uint8) if lacks_float8 else value))
+    key_heads: int = 8
+    value_dim: int = 0
+    window: int = 0
+    sinks: bool = False
 
-    return {key: copied(value) for key, value in inputs.items()}
+    @property
+    def out_dim(self) -> int:
+        return self.value_dim or self.key_dim
+
+    @property
+    def first_seen(self) -> int:
+        """The earliest key that any query sees. Peers are spared those before it."""
+        return max(0, self.past + 1 - self.window) if self.window else 0
+
+    def visible(self) -> HostArray:
+        """Which keys, from `first_seen` on, each query sees."""
+        queries, keys = np.arange(self.past, self.total)[:, None], np.arange(self.first_seen, self.total)
+        return (keys <= queries) & (keys > queries - (self.window or self.total))
+
+    @property
+    def needs_mask(self) -> bool:
+        """Whether a plain causal flag, aligned to the first key, falls short."""
+        return self.time > 1 and bool(self.past or self.window)
+
+    def draw(self) -> Arrays:
+        held = self.batch, self.key_heads, self.total
+        return {
+            "q": normal(0, self.batch, self.time, self.heads, self.key_dim, dtype=self.dtype),
+            "keys": normal(1, *held, self.key_dim, dtype=self.dtype),
+            "values": normal(2, *held, self.out_dim, dtype=self.dtype),
+        } | ({"sinks": normal(3, self.heads, dtype=self.dtype) + np.array(4, self.dtype)} if self.sinks else {})
+
+    def traffic(self) -> int:
+        seen = self.batch * (self.past - self.first_seen) + self.tokens
+        return (self.tokens * self.heads + seen * self.key_heads) * (self.key_dim + self.out_dim) * self.itemsize
+
+    def allocated(self) -> int:
+        return replace(self, window=0, padding="none").traffic()
+
+    def flops(self) -> int:
+        seen = np.minimum(np.arange(self.past, self.total) + 1, self.window or self.total).cumsum(dtype=float)
+        return int(seen[self.lengths - 1].sum()) * 2 * self.heads * (self.key_dim + self.out_dim)
+
+    def problem(self) -> str | None:
+        return _ungrouped(self.heads, self.key_heads) or super().problem()
+
+
+@dataclass(frozen=True, kw_only=True)
+class Attention(Attending):
+    op = "attention"
+    by_token, laid_out = ("q",), ("q", "k", "v")
+
+    def call(self, arrays: Arrays) -> Array:
+        return unifops.attention(**arrays, window=self.window or None)
+
+    def problem(self) -> str | None:
+        return "padding must be none, left or right, got packed" if self.padding == "packed" else super().problem()
+
+
+@dataclass(frozen=True, kw_only=True)
+class RopeAttention(Attending, Rotated):
+    op = "rope_attention"
+    by_token = laid_out = ("q", "k", "v")
+
+    def draw(self) -> Arrays:
+        new = self.batch, self.time, self.key_heads
+        k, v = normal(4, *new, self.key_dim, dtype=self.dtype), normal(5, *new, self.out_dim, dtype=self.dtype)
+        return super().draw() | {"k": k, "v": v, "held": np.full(self.batch, self.past)}
+
+    def call(self, arrays: Arrays) -> Array:
+        """Every call appends to the same `past` tokens, so all do the same work."""
+        given = arrays.copy()
+        cache = unifops.KVCache(given.pop("keys"), given.pop("values"), given.pop("held"))
+        out, cache = unifops.rope_attention(
+            **given, rope=self.rope, cache=cache, window=self.window or None, grow=False, donate=True
+        )
+        arrays["keys"], arrays["values"] = cache[:2]
+        return out
+
+
+@dataclass(frozen=True, kw_only=True)
+class Matrix(Workload):
+    dtype: Literal["float32", "bfloat16", "float16"] = "bfloat16"
+    rows: int = 4096
+    columns: int = 7168
+    block: Block = Block(1, 128)  # noqa: RUF009 (a tuple)
+    format: Literal["e4m3", "e5m2"] = "e4m3"
+    pow2: bool = False
+
+    @cached_property
+    def coding(self) -> dict[str, Any]:
+        return {"block": tuple(self.block), "format": self.format}
+
+    @property
+    def largest(self) -> float:
+        return float(ml_dtypes.finfo(FLOAT8[self.format]).max)
+
+    def draw(self) -> Arrays:
+        return {"x": normal(0, self.rows, self.columns, dtype=self.dtype)}
+
+    def quantized(self, x: HostArray) -> Arrays:
+        codes, scales = unifops.fp8_quantize(x, pow2=self.pow2, **self.coding)
+        return {"codes": codes, "scales": scales}
+
+    def traffic(self) -> int:
+        return self.rows * self.columns * (1 + self.itemsize)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Quantize(Matrix):
+    op, laid_out = "fp8_quantize", ("x",)
+
+    def call(self, arrays: Arrays) -> Array:
+        return unifops.fp8_quantize(**arrays, pow2=self.pow2, **self.coding)[0]
+
+
+@dataclass(frozen=True, kw_only=True)
+class FakeQuantize(Matrix):
+    op, laid_out = "fp8_fake_quantize", ("x",)
+
+    def call(self, arrays: Arrays) -> Array:
+        return unifops.fp8_fake_quantize(**arrays, pow2=self.pow2, **self.coding)
+
+    def traffic(self) -> int:
+        return 2 * self.rows * self.columns * self.itemsize
+
+
+@dataclass(frozen=True, kw_only=True)
+class Dequantize(Matrix):
+    op, laid_out = "fp8_dequantize", ("codes",)
+
+    def draw(self) -> Arrays:
+        return self.quantized(super().draw()["x"])
+
+    def call(self, arrays: Arrays) -> Array:
+        return unifops.fp8_dequantize(**arrays, dtype=self.dtype, **self.coding)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Linear(Matrix):
+    op, laid_out = "fp8_linear", ("x",)
+
+    tokens: int = 1
+    block: Block = Block(128, 128)  # noqa: RUF009 (a tuple)
+
+    def draw(self) -> Arrays:
+        weight = self.quantized(normal(0, self.rows, self.columns) / math.isqrt(self.columns))
+        return {"x": normal(1, self.tokens, self.columns, dtype=self.dtype), **weight}
+
+    def dequantized(self, dtype: str) -> Arrays:
+        """The inputs of an ordinary linear layer."""
+        weight = unifops.fp8_dequantize(self.arrays["codes"], self.arrays["scales"], dtype=dtype, **self.coding)
+        return {"x": self.arrays["x"].astype(dtype), "weight": weight}
+
+    def call(self, arrays: Arrays) -> Array:
+        return unifops.fp8_linear(**arrays, **self.coding)
+
+    def traffic(self) -> int:
+        return self.rows * self.columns + self.tokens * (self.rows + self.columns) * self.itemsize
+
+    def flops(self) -> int:
+        return 2 * self.tokens * self.rows * self.columns
+
+
+KINDS: dict[str, type[Workload]] = {
+    kind.op: kind
+    for kind in (Conv, Delta, RopeAttention, Attention, ApplyRope, Quantize, Dequantize, FakeQuantize, Linear)
+}
