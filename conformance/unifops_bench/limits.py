@@ -1,6 +1,6 @@
 """The machine's matmul rate and memory bandwidth: the best that any library at hand reaches. unifops has no part."""
 
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from importlib import import_module
@@ -9,9 +9,8 @@ from typing import NamedTuple
 import numpy as np
 
 import unifops
-from unifops.plugin import Array
 from unifops_bench import machine
-from unifops_bench.contenders import on_framework, plugin
+from unifops_bench.contenders import Run, on_framework, plugin
 from unifops_bench.timing import interleave
 from unifops_bench.workloads import Workload, normal
 
@@ -57,12 +56,11 @@ class Limits(NamedTuple):
 
 
 def measure(frameworks: Collection[str]) -> Limits:
-    libraries = ["numpy", *({"torch"} & set(frameworks))]
-    matmul = {"float32": _best(dict(_products(libraries, "float32")))}
+    matmul = {"float32": _best(_products({"numpy", *frameworks}, "float32"))}
     if "torch" in frameworks and machine.multiplies_bfloat16():
-        matmul["bfloat16"] = _best(dict(_products(["torch"], "bfloat16")))
+        matmul["bfloat16"] = _best(_products({"torch"}, "bfloat16"))
     with ThreadPoolExecutor(unifops.get_num_threads()) as pool:
-        return Limits(matmul, _best(_streams(libraries, pool)), machine.cache_bytes())
+        return Limits(matmul, _best(_streams(frameworks, pool)), machine.cache_bytes())
 
 
 def _best(routes: Routes) -> Rate:
@@ -70,12 +68,15 @@ def _best(routes: Routes) -> Rate:
     return max(Rate(amount / min(turns[name]), name) for name, (amount, _) in routes.items())
 
 
-def _products(libraries: Collection[str], dtype: str) -> Iterator[tuple[str, tuple[float, Callable[[], Array]]]]:
+def _products(libraries: set[str], dtype: str) -> Routes:
     side = _SIDE * (2 if unifops.get_num_threads() > 8 else 1)
-    for name in libraries:
-        a, b, out = on_framework(name, dict.fromkeys("abc", normal(0, side, side, dtype=dtype))).values()
-        multiply = import_module(name).matmul
-        yield f"{name} matmul", (2 * side**3, partial(multiply, a, b.T, out=out))
+    square, runs = normal(0, side, side, dtype=dtype), dict[str, Run]()
+    for name in sorted(libraries & {"numpy", "torch"}):
+        a, b, out = on_framework(name, dict.fromkeys("abc", square)).values()
+        runs[name] = partial(import_module(name).matmul, a, b.T, out=out)
+    if "onnx" in libraries:
+        runs["ORT"] = import_module("unifops_bench.onnx_peers").matmul(square, square)
+    return {name: (2 * side**3, run) for name, run in runs.items()}
 
 
 def _streams(libraries: Collection[str], pool: ThreadPoolExecutor) -> Routes:

@@ -74,6 +74,11 @@ def _node(
     return _bound(_session(model), arrays, results, view(results["out"]))
 
 
+def matmul(a: HostArray, b: HostArray) -> Run:
+    """For square matrices, to find the machine's limit."""
+    return _node("FusedMatMul", [a, b], a, [])
+
+
 def _merged_heads(x: HostArray) -> HostArray:
     return x.reshape(*x.shape[:2], -1)
 

@@ -42,25 +42,25 @@ _HALVES = "dtype=bfloat16, dtype=float16"
 _LAYOUTS = "layout=sliced, layout=transposed"
 _PADDED = "batch=4 time=256 padding=left, batch=4 time=256 padding=right"
 _PREFILL = f"{_HALVES}, {_LAYOUTS}, {_PADDED}, batch=4 time=256 padding=packed, time=64, time=333, threads=1"
-_DECODE = f"{_HALVES}, time=2, time=4, time=8, threads=1"
+_DECODE = f"{_HALVES}, time=2, time=8, threads=1"
 _CODINGS = "block=128x128, block=1x32 pow2=true, block=1xall, block=allxall, format=e5m2, dtype=float32, dtype=float16"
 
 # Each base is run as it is, and then with each of its changes alone.
 _CHANGES = {
-    "conv": f"{_PREFILL}, taps=2, channels=1536, time=32768 channels=512",
+    "conv": f"{_PREFILL}, channels=1536, time=32768 channels=512",
     "conv time=1": f"{_DECODE}, batch=8, batch=64",
     "delta time=512": f"""{_PREFILL}, key_dim=64 value_dim=64, key_dim=96 value_dim=192 heads=16,
-        key_dim=256 value_dim=256 heads=8 key_heads=4, key_heads=32, key_heads=4, heads=4 key_heads=2,
+        key_dim=256 value_dim=256 heads=8 key_heads=4, key_heads=4, heads=4 key_heads=2,
         gate=channel key_heads=32, l2norm=true, time=32768 heads=2 key_heads=1""",
     "delta time=1": f"""{_DECODE}, batch=8, batch=64, layers=32, key_dim=64 value_dim=64, key_dim=96 value_dim=192,
         key_dim=256 value_dim=256, gate=channel key_heads=32, l2norm=true layout=sliced""",
     "rope_attention": f"""{_PREFILL}, key_dim=64, key_dim=96, key_dim=192 value_dim=128, key_dim=256 rotary_dim=64,
         key_heads=16, key_heads=2, window=128, key_dim=64 sinks=true, time=256 past=2048,
         time=32768 heads=1 key_heads=1 key_dim=64""",
-    "rope_attention time=1 past=4095": f"""{_DECODE}, past=127, past=32767, batch=8 past=1023, batch=64 past=255,
-        layers=4, key_dim=64, key_dim=96, key_dim=192 value_dim=128, key_dim=256 rotary_dim=64, key_heads=16,
-        key_heads=2, window=128, key_dim=64 sinks=true""",
-    "attention layout=transposed": f"dtype=bfloat16, layout=contiguous, {_PADDED}",
+    "rope_attention time=1 past=4095": f"""{_DECODE}, past=127, past=32767 heads=4 key_heads=2, layers=4,
+        batch=8 past=1023, batch=64 past=255, key_dim=64, key_dim=96, key_dim=192 value_dim=128,
+        key_dim=256 rotary_dim=64, key_heads=16, key_heads=2, window=128, key_dim=64 sinks=true""",
+    "attention layout=transposed": f"dtype=bfloat16, {_PADDED}",
     "attention layout=transposed time=1 past=4095": "dtype=bfloat16, layout=contiguous, time=4",
     "apply_rope": f"{_HALVES}, {_LAYOUTS}, time=1 past=4095, key_dim=256 rotary_dim=64",
     "fp8_quantize rows=1024": f"{_CODINGS}, layout=transposed, rows=1, threads=1",

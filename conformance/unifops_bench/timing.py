@@ -5,7 +5,7 @@ import statistics
 import time
 from collections.abc import Callable, Mapping
 
-_TURN_SECONDS = 0.03
+_TURN_SECONDS = 0.02
 _SLOW_SECONDS = 0.1
 _FAR_BEHIND = 5
 _GLANCE_SECONDS, _MOST_GLANCES = 0.01, 30

@@ -22,6 +22,7 @@ _THREAD_VARIABLES = (
     "VECLIB_MAXIMUM_THREADS",
     "PJRT_NPROC",  # JAX
 )
+_MOST_RECHECKS = 4
 _DIED = "the process died: a contender crashed, or memory ran out"
 
 
@@ -34,7 +35,7 @@ class Survey:
 
 def measure(rows: Sequence[Row], threads: int, settings: Settings) -> Iterator[Survey | Result]:
     """The machine's limits on this many threads, and then each row's result. Raises ValueError for bad settings."""
-    waiting, done, survey = list(rows), [], None
+    waiting, done, survey, rechecks = list(rows), [], None, _MOST_RECHECKS
     while waiting:
         with _child(threads) as child:
             if survey is None:
@@ -49,11 +50,17 @@ def measure(rows: Sequence[Row], threads: int, settings: Settings) -> Iterator[S
                     break
                 result.floor = survey.limits.floor(row.workload)
                 done.append((row.workload, result))
-                if result.verdict == AT_THE_LIMIT:  # which a limit taken at a bad moment must not grant
+                if rechecks and _doubts_limit(result):
+                    rechecks -= 1
                     survey.limits = survey.limits.or_better(child.submit(limits.measure, settings.frameworks).result())
                     for workload, each in done:
                         each.floor = survey.limits.floor(workload)
                 yield result
+
+
+def _doubts_limit(result: Result) -> bool:
+    """A limit taken at a bad moment is too low, and would flatter us."""
+    return result.verdict == AT_THE_LIMIT or any((result.share(each) or 0) > 1 for each in result.entries)
 
 
 @contextmanager
