@@ -5,12 +5,8 @@ import textwrap
 
 import numpy as np
 import pytest
-from hypothesis import HealthCheck, settings
 
 import unifops
-
-settings.register_profile("seeded", derandomize=True, deadline=None, database=None, suppress_health_check=HealthCheck)
-settings.load_profile("seeded")
 
 
 @pytest.fixture(params=["numpy", "torch"])

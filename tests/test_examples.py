@@ -13,6 +13,7 @@ import unifops
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+SOURCES = [file.read_text() for folder in ("examples", "conformance") for file in (ROOT / folder).rglob("*.py")]
 
 
 def what_ran(report):
@@ -57,5 +58,7 @@ def test_the_qwen3_5_layer_matches_transformers():
 def test_a_page_runs_and_its_links_lead_somewhere(page):
     text = page.read_text()
     exec("\n".join(re.findall(r"^```python\n(.*?)^```", text, re.MULTILINE | re.DOTALL)), {})
+    for excerpt in re.findall(r"^```py\n(.*?)^```", text, re.MULTILINE | re.DOTALL):  # from a file that is run
+        assert any(excerpt in source for source in SOURCES), excerpt
     for target in re.findall(r"\]\(([\w./]+)(?:#[\w-]+)?\)", text):
         assert (page.parent / target).exists()

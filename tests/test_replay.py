@@ -11,8 +11,7 @@ import torch
 
 import unifops
 from unifops.cpu import plans, replay
-from unifops_conformance import runner
-from unifops_conformance.report import report
+from unifops_conformance import conform
 from unifops_conformance.subject import Subject, map_arrays
 
 
@@ -56,11 +55,10 @@ def test_replayed_calls_conform(monkeypatch, replays, framework, op):
                 getattr(unifops, op)(**decoys)
         return call(subject, op, arguments)
 
-    checks = runner.select(framework=[framework.name], op=[op], implementation=["cpu"], dtype=["float32"])
     monkeypatch.setattr(Subject, "call", after_two_decoys)
-    results = [runner.run(check) for check in checks]
-    assert all(result.outcome is not runner.Outcome.FAILED for result in results), report(results)
-    assert len(replays) > len(results) / 2
+    report = conform(framework=framework.name, op=op, implementation="cpu", dtype="float32")
+    assert report.ok, report
+    assert len(replays) > len(report.results) / 2
 
 
 def test_indices_changed_in_place_are_seen(framework, array, replays):

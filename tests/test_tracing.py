@@ -7,8 +7,7 @@ import pytest
 from tracers import run_traced, traced
 
 import unifops
-from unifops_conformance import runner
-from unifops_conformance.report import report
+from unifops_conformance import Outcome, Report, select
 
 STATEFUL = ["causal_conv1d", "gated_delta", "rope_attention"]
 FP8 = ["fp8_quantize", "fp8_fake_quantize"]
@@ -28,13 +27,13 @@ SELECTIONS = [
 
 @pytest.mark.parametrize(("name", "implementation", "filters"), SELECTIONS)
 def test_conforms(monkeypatch, name, implementation, filters):
-    checks = runner.select(framework=[name], implementation=[implementation], dtype=["float32"], **filters)
+    checks = select(framework=name, implementation=implementation, dtype="float32", **filters)
+    checks = [each for each in checks if not each.case.name.startswith("law/")]
     if implementation == "fused":  # ONNX Runtime's nodes raise an error for a call with no positions
         checks = [each for each in checks if not each.case.name.endswith(("no_tokens", "no_rows"))]
-    results = run_traced(monkeypatch, checks)
-    outcomes = [result.outcome for result in results]
-    assert runner.Outcome.FAILED not in outcomes, report(results)
-    assert outcomes.count(runner.Outcome.PASSED) > len(outcomes) / 2, report(results)
+    report = Report(run_traced(monkeypatch, checks))
+    assert report.ok, report
+    assert report.totals[Outcome.PASSED] > len(checks) / 2, report
 
 
 ROUTES = [("jax", "cpu"), ("jax", "reference"), ("onnx", "reference"), ("onnx", "fused"), ("mlx", "reference")]

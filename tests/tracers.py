@@ -8,7 +8,6 @@ import paddle
 import unifops
 import unifops_onnx
 from unifops.symbolic import map_leaves
-from unifops_conformance import runner
 from unifops_conformance.trial import Trial
 
 # The axes that a trace leaves unknown, by argument.
@@ -75,4 +74,4 @@ def run_traced(monkeypatch, checks):
     monkeypatch.setattr(Trial, "expect_refusal", lambda *args, **kwargs: None)
     for op in (*unifops.OPS, "pack_ue8m0", "unpack_ue8m0"):
         monkeypatch.setattr(unifops, op, traced(getattr(unifops, op), checks[0].subject.framework))
-    return [runner.run(check) for check in checks]
+    return [check.run() for check in checks]

@@ -1,27 +1,24 @@
 """Subjects that are no unifops plugin: a plain function, and a whole layer with a cache of its own."""
 
 import inspect
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
 import unifops
 
+from .cases.batches import Batch
 from .cases.catalog import Arguments
 from .discovery import framework_named
 from .laws import Profile
 from .laws.profiles import PADDINGS
 from .oracle import Array
 from .subject import Subject
+from .trial import Trial
 
 _FOLLOWING_TOKENS = 3
-
-
-def _takes(function: Callable[..., Any], name: str) -> bool:
-    parameters = inspect.signature(function).parameters
-    return name in parameters or any(each.kind is each.VAR_KEYWORD for each in parameters.values())
 
 
 class Function(Subject):
@@ -57,12 +54,12 @@ class Function(Subject):
         super().__init__(framework_named(framework), name or getattr(function, "__name__", "function"))
         self.op, self._function, self.dtypes = op, function, self._available(dtypes)
         self._validates, self._differentiable, self._reproducible = validates, differentiable, reproducible
-        signature = inspect.signature(getattr(unifops, op))
+        self._own, signature = inspect.signature(function).parameters, inspect.signature(getattr(unifops, op))
         self._defaults = {name: each.default for name, each in signature.parameters.items()}
 
-    @property
-    def ops(self) -> list[str]:
-        return [self.op]
+    def profiles(self, of_every_op: Sequence[Profile]) -> list[Profile]:
+        (profile,) = (each for each in of_every_op if each.op == self.op)
+        return [replace(profile, paddings=tuple(form for form in profile.paddings if self._takes(form)))]
 
     def reproducible(self, op: str) -> bool:
         return self._reproducible
@@ -71,7 +68,7 @@ class Function(Subject):
         if op != self.op:  # a case may prepare its input with another op
             return getattr(unifops, op)(**arguments)
         try:
-            return self._function(**dict(self._keywords(arguments)))
+            return self._function(**self._keywords(arguments))
         except NotImplementedError as error:
             raise self._declined(str(error) or "raised NotImplementedError") from error
 
@@ -85,17 +82,22 @@ class Function(Subject):
             raise self._declined("is not said to have gradients (differentiable=True)")
         return super().gradients(loss, arrays)
 
-    def _keywords(self, arguments: Arguments) -> Iterator[tuple[str, Any]]:
-        own = inspect.signature(self._function).parameters
-        for name, default in self._defaults.items():
-            value = arguments.get(name, default)
-            if name in own and own[name].default is not inspect.Parameter.empty and name not in arguments:
-                continue
-            if name in own or (name in arguments and _takes(self._function, name)):
-                yield name, value
+    def _takes(self, name: str) -> bool:
+        return name in self._own or any(each.kind is each.VAR_KEYWORD for each in self._own.values())
+
+    def _keywords(self, arguments: Arguments) -> Arguments:
+        """What the case gave, and the op's defaults where the function has none."""
+        for name, value in arguments.items():
+            default = self._defaults[name]
             # Donation is a permission, which a function may leave unused.
-            elif name != "donate" and not (type(value) is type(default) and value == default):
+            if not (self._takes(name) or name == "donate" or (type(value) is type(default) and value == default)):
                 raise self._declined(f"takes no {name}")
+        needed = {
+            name: self._defaults[name]
+            for name, each in self._own.items()
+            if each.default is each.empty and name in self._defaults
+        }
+        return needed | {name: value for name, value in arguments.items() if self._takes(name)}
 
     def _declined(self, reason: str) -> unifops.DeclinedError:
         return unifops.DeclinedError(self.op, self.implementation, reason)
@@ -139,19 +141,12 @@ class Layer(Subject):
         self._forward, self.dtypes = forward, self._available((dtype,))
         self._following = np.random.default_rng(0).normal(size=(_FOLLOWING_TOKENS, 1, 1, width)).astype(dtype)
         self._paddings = tuple(form for form in PADDINGS if form in inspect.signature(forward).parameters)
-        self.profile = Profile(
-            self.op,
-            lambda trial, batch: {"x": trial.normal(*batch.shape, width)},
-            per_token=("x",),
-            results=("out", "cache"),
-            carry="cache",
-            paddings=self._paddings,
-            splits=True,
-        )
 
-    @property
-    def ops(self) -> list[str]:
-        return [self.op]
+    def profiles(self, of_every_op: Sequence[Profile]) -> list[Profile]:
+        def draw(trial: Trial, batch: Batch) -> Arguments:
+            return {"x": trial.normal(*batch.shape, self._following.shape[-1])}
+
+        return [Profile(self.op, draw, ("x",), (), ("out", "cache"), "cache", self._paddings, splits=True)]
 
     def reproducible(self, op: str) -> bool:
         return False

@@ -89,7 +89,7 @@ def run(arguments: argparse.Namespace) -> int:
     if absent := [name for name in arguments.require if name not in offered]:
         report = Report([], missing, required=absent)
     else:
-        kept = checks if arguments.deep or "case" in filters else runner.sampled(checks)
+        kept = checks if arguments.deep or "case" in filters else runner.sampled(checks, effort.seed)
         left_out = Counter(str(check.subject) for check in checks) - Counter(str(check.subject) for check in kept)
         jobs = min(unifops.get_num_threads(), _MOST_DEFAULT_JOBS) if arguments.jobs is None else arguments.jobs
         running = run_in_workers(kept, min(jobs, len(kept)), arguments.timeout) if jobs else map(runner.Check.run, kept)

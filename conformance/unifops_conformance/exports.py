@@ -9,8 +9,8 @@ import unifops
 
 from .report import Report
 from .runner import Outcome, Result
+from .text import printable_lines
 
-_NOT_XML = re.compile("[^\t\n\r\x20-\ud7ff\ue000-\ufffd\U00010000-\U0010ffff]")
 _MARKUP = re.compile(r"([\\`*<>\[\]|&])")
 _SHORT = {"float32": "f32", "bfloat16": "bf16", "float16": "f16", "float64": "f64"}
 
@@ -66,21 +66,20 @@ def as_junit(report: Report) -> str:
     for attribute, path in (("tests", "*"), ("failures", "*/failure"), ("skipped", "*/skipped"), ("errors", "*/error")):
         suite.set(attribute, str(len(suite.findall(path))))
     ElementTree.indent(suites)
-    return _NOT_XML.sub("\ufffd", ElementTree.tostring(suites, "unicode")) + "\n"
+    return printable_lines(ElementTree.tostring(suites, "unicode")) + "\n"
 
 
 def as_markdown(report: Report) -> str:
     """For each subject and op, the dtypes in which something passed and nothing failed."""
     ops = list(dict.fromkeys(result.check.case.op for result in report.results))
-    rows = [["", *(f"`{op}`" for op in ops)], ["---"] * (len(ops) + 1)]
+    rows = [["Passes in", *(f"`{op}`" for op in ops)], ["---"] * (len(ops) + 1)]
     for subject, by_op in report.cells().items():
-        rows.append([_MARKUP.sub(r"\\\1", subject), *(_support(by_op.get(op, ())) for op in ops)])
+        rows.append([_MARKUP.sub(r"\\\1", subject), *(support(by_op.get(op, ())) for op in ops)])
     return "".join(f"| {' | '.join(row)} |\n" for row in rows)
 
 
-def _support(results: Sequence[Result]) -> str:
-    outcomes = {(result.check.dtype, result.outcome) for result in results}
-    if any(outcome is Outcome.FAILED for _, outcome in outcomes):
+def support(results: Sequence[Result]) -> str:
+    if any(result.outcome is Outcome.FAILED for result in results):
         return "**fails**"
     computed = {result.check.dtype for result in results if result.outcome is Outcome.PASSED}
     return " ".join(short for dtype, short in _SHORT.items() if dtype in computed) or "-"

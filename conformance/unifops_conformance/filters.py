@@ -59,5 +59,5 @@ def narrow(items: Iterable[Item], filters: Filters) -> list[Item]:
         if not any(fits(item.labels[label], pattern) for item in kept)
     ]
     if idle:
-        raise LookupError(f"no check matches {' '.join(idle)}")
+        raise LookupError(f"nothing matches {' '.join(idle)}")
     return kept

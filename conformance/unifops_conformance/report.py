@@ -8,6 +8,7 @@ from typing import Any
 
 from .runner import Outcome, Result, select
 from .subject import Subject
+from .text import printable_lines
 
 _FAILURES_SHOWN = 12
 _HEADINGS = {
@@ -18,7 +19,7 @@ _HEADINGS = {
 }
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, repr=False)
 class Report:
     """
     Attributes:
@@ -58,12 +59,12 @@ class Report:
             cells[str(result.check.subject)][result.check.case.op].append(result)
         return cells
 
-    def __str__(self) -> str:
+    def __repr__(self) -> str:
         totals = self.totals
         summary = ", ".join(f"{totals[outcome]} {outcome.value}" for outcome in Outcome)
         unmet = [f"FAILED --require {name}: nothing passed on it" for name in self.unmet]
         sections = [*self._failures(), self._table(), "\n".join(self._reasons()), *unmet, summary]
-        return "\n\n".join(filter(None, sections))
+        return printable_lines("\n\n".join(filter(None, sections)))
 
     def _failures(self) -> Iterator[str]:
         # One fault tends to fail a case in all its variants and dtypes, and listing those would bury the next fault.
@@ -93,7 +94,7 @@ class Report:
         for reason, counts in sorted(subjects.items()):
             yield f"{counts.total():5} {reason} ({', '.join(counts)})"
         for subject, count in self.left_out.items():
-            yield f"{count:5} left out: {subject} compiles every call, so only --deep or --case runs them all"
+            yield f"{count:5} left out: these compile for every call on {subject}, and only --deep or --case runs all"
         for module, reason in self.missing.items():
             yield f"      unavailable: {module} {reason}"
 

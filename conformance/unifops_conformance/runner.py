@@ -17,14 +17,14 @@ import numpy as np
 import unifops
 
 from . import filters
-from .adapters import Layer
 from .cases import CASES, Case
 from .comparisons import MismatchError
 from .discovery import installed
-from .laws import PROFILES, SEARCH, cases_of_laws
+from .laws import GRADIENTS, PROFILES, SEARCH, cases_of_laws
 from .laws.search import CounterexampleError
 from .subject import Subject, UnavailableError
 from .trial import Effort, Trial
+from .understudy import Understudy
 
 _SECONDS_PER_SAMPLE = 1.0  # of compiling, for each op and dtype
 
@@ -72,15 +72,33 @@ class Check:
 
     def run(self) -> "Result":
         started = time.perf_counter()
-        trial = Trial(self.subject, self.case.op, self.dtype, self.case.random(self.effort.seed), self.effort)
+        verdict = self._attempt(self._trial(self.subject))
+        if verdict.outcome is Outcome.DECLINED and self._deserves_an_understudy:
+            understudy = Understudy(self._trial(self.subject))
+            self._attempt(self._trial(understudy))
+            if understudy.fault:
+                verdict = _verdict(understudy.fault, self.case.law)
+            elif understudy.taken:
+                verdict = verdict._replace(detail=f"{verdict.detail}; the calls that it took were right")
+        return Result(self, verdict._replace(seconds=time.perf_counter() - started))
+
+    @property
+    def _deserves_an_understudy(self) -> bool:
+        """Not where the whole case is likely to be declined, or the reference is slow."""
+        whole = self.dtype == "float64" or self.case.family in (GRADIENTS, SEARCH)
+        return self.case.op in unifops.OPS and not (whole or self.subject.framework.compile_seconds)
+
+    def _trial(self, subject: Subject) -> Trial:
+        return Trial(subject, self.case.op, self.dtype, self.case.random(self.effort.seed), self.effort)
+
+    def _attempt(self, trial: Trial) -> Verdict:
         needs_float64 = self.dtype == "float64" or "float64" in self.case.name
         try:
             with self.subject.framework.with_float64() if needs_float64 else nullcontext():
                 self.case.body(trial)
-            verdict = Verdict(Outcome.PASSED)
         except Exception as error:  # a crash fails this check and must not hide the others
-            verdict = _verdict(error, self.case.law)
-        return Result(self, verdict._replace(seconds=time.perf_counter() - started))
+            return _verdict(error, self.case.law)
+        return Verdict(Outcome.PASSED)
 
     def verify(self) -> None:
         """For pytest: fail as a test does, or skip with the reason if the check did not run."""
@@ -137,8 +155,7 @@ def bindings(frameworks: Sequence[str] = ()) -> list[Subject]:
 
 
 def checks_of(subject: Subject, effort: Effort, place: str | None = None) -> Iterator[Check]:
-    profiles = [subject.profile] if isinstance(subject, Layer) else PROFILES
-    for profile in (each for each in profiles if each.op in subject.ops):
+    for profile in subject.profiles(PROFILES):
         cases = [*cases_of_laws(profile, subject), *CASES.get(profile.op, ())]
         for dtype in subject.dtypes:
             yield from (Check(case, subject, dtype, effort, place) for case in cases if dtype in case.dtypes)
@@ -163,16 +180,16 @@ def select(
     return filters.narrow((check for each in chosen for check in checks_of(each, Effort(examples, seed))), wanted)
 
 
-def sampled(checks: Iterable[Check]) -> list[Check]:
+def sampled(checks: Iterable[Check], seed: int) -> list[Check]:
     """Thin out the reference where it is compiled for every call. It is the same code on every framework."""
-    kept = []
-    for (subject, *_), group in groupby(checks, lambda check: (check.subject, check.case.op, check.dtype)):
-        cell, seconds = list(group), subject.framework.compile_seconds
-        if seconds and type(subject) is Subject and subject.implementation == "reference":
+    kept: list[Check] = []
+    for (subject, _, dtype), group in groupby(checks, lambda check: (check.subject, check.case.op, check.dtype)):
+        cell, seconds = list(group), subject.framework.compile_seconds * (type(subject) is Subject)
+        if seconds and subject.implementation == "reference":
             cell = [check for check in cell if check.case.name != SEARCH]
-            random = np.random.default_rng([cell[0].effort.seed, len(kept)])
-            cell = [
-                cell[at] for at in sorted(random.permutation(len(cell))[: math.ceil(_SECONDS_PER_SAMPLE / seconds)])
-            ]
+            order = np.random.default_rng([seed, len(kept)]).permutation(len(cell))
+            cell = [cell[at] for at in sorted(order[: math.ceil(_SECONDS_PER_SAMPLE / seconds)])]
+        elif seconds and subject.implementation == "cpu" and dtype != "float32":  # its gradients are the reference's
+            cell = [check for check in cell if check.case.family != GRADIENTS]
         kept += cell
     return kept

@@ -1,10 +1,10 @@
 """The thing under test: one implementation on one framework, called with NumPy arrays and answering in them."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from copy import deepcopy
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -14,6 +14,9 @@ from unifops.plugin import FLOATS, Framework, Implementation
 from . import oracle
 from .comparisons import MismatchError, require, require_identical, under_law
 from .oracle import Array
+
+if TYPE_CHECKING:
+    from .laws import Profile
 
 
 class UnavailableError(Exception):
@@ -51,9 +54,9 @@ class Subject:
     def __str__(self) -> str:
         return f"{self.framework.name}/{self.implementation}"
 
-    @property
-    def ops(self) -> list[str]:
-        return [op for op in unifops.OPS if self._registered(op)]
+    def profiles(self, of_every_op: Sequence["Profile"]) -> list["Profile"]:
+        """What it can be asked to compute."""
+        return [each for each in of_every_op if self._registered(each.op)]
 
     def reproducible(self, op: str) -> bool:
         return any(each.reproducible for each in self._registered(op))

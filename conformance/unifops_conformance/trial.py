@@ -7,11 +7,13 @@ from typing import Any, TypeVar
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
-from .comparisons import require, require_close, require_identical
+from .comparisons import require, require_close, require_identical, under_law
 from .judges import judge
 from .oracle import FORMATS, Array
 from .subject import Subject
 from .tolerances import TOLERANCES
+
+ORACLE_LAW = "The result is the float64 oracle's, within the op's tolerance."
 
 Option = TypeVar("Option")
 
@@ -47,7 +49,8 @@ class Trial:
             float8 = FORMATS[arguments.get("format", "e4m3")].dtype
             right = float8 if self.subject.has(float8) else "uint8"
             require(result[0].dtype == right, f"codes has dtype {result[0].dtype}, expected {right}")
-        judge(op, result, originals)
+        with under_law(ORACLE_LAW):
+            judge(op, result, originals)
         return result
 
     def expect(self, name: str, actual: Array, values: ArrayLike, *, within: float = 0.0) -> None:

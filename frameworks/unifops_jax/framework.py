@@ -96,7 +96,7 @@ class JAX(Framework):
         return _compiled(maths, skeleton)(*arrays)
 
     def from_numpy(self, array: HostArray, device: Any = None) -> jax.Array:
-        return jnp.asarray(array)
+        return jax.device_put(np.array(array))  # type: ignore[no-any-return]  # `jnp.asarray` compiles per shape
 
     def to_numpy(self, array: jax.Array) -> HostArray:
         return np.asarray(array)

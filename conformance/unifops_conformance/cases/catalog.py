@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from ..trial import Trial
+from ..trial import ORACLE_LAW, Trial
 
 FLOATS = ("float32", "bfloat16", "float16", "float64")
 EACH_FLOAT = {dtype: dtype for dtype in FLOATS}
@@ -22,7 +22,7 @@ class Case:
     name: str
     body: Callable[[Trial], None]
     dtypes: tuple[str, ...]
-    law: str = "The result is the float64 oracle's, within the op's tolerance."
+    law: str = ORACLE_LAW
 
     @property
     def family(self) -> str:

@@ -12,13 +12,14 @@ from .profiles import PROFILES, Profile
 from .search import search
 from .statute import LAWS
 
-SEARCH = "law/random"
+SEARCH, GRADIENTS = "law/random", "law/gradients_agree"
 
 
 def cases_of_laws(profile: Profile, subject: Subject) -> list[Case]:
     """Each law that applies on one fixed call, and then a search over them all."""
     fixed = [case for law in LAWS for case in law.cases(profile, subject)]
-    return [*fixed, Case(profile.op, SEARCH, partial(search, fixed), FLOATS)]
+    searched = [case for case in fixed if not (case.family == GRADIENTS and subject.framework.compile_seconds)]
+    return [*fixed, Case(profile.op, SEARCH, partial(search, searched), FLOATS)]
 
 
-__all__ = ["PROFILES", "SEARCH", "Profile", "cases_of_laws"]
+__all__ = ["GRADIENTS", "PROFILES", "SEARCH", "Profile", "cases_of_laws"]

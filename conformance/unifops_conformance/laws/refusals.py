@@ -42,7 +42,7 @@ def _options(profile: Profile, good: Arguments) -> Changes:
 def _padding(profile: Profile, good: Arguments) -> Changes:
     rows, time = good[profile.per_token[0]].shape[:2]
     lengths, mask = np.full(rows, time), np.ones((rows, time), np.int64)
-    changes = {
+    changes: dict[str, Arguments] = {
         "lengths past the end": {"lengths": lengths + 1},
         "negative lengths": {"lengths": -lengths},
         "too many lengths": {"lengths": np.tile(lengths, 2)},

@@ -6,10 +6,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+import unifops
+
 from .. import oracle
 from ..cases.batches import Batch
 from ..cases.catalog import Arguments
-from ..comparisons import require, require_identical, require_within
+from ..comparisons import require, require_identical, require_within, under_law
 from ..oracle import Array, KVCache
 from ..subject import map_arrays
 from ..tolerances import TOLERANCES
@@ -110,12 +112,19 @@ class Sample:
         return self.call(batch, self.placed(batch, filler))
 
     def call(self, batch: Batch, arguments: Arguments) -> Seen:
-        profile = self.profile
-        returned, _ = self.trial.subject.call(profile.op, arguments)
+        profile, trial = self.profile, self.trial
+        if trial.chooser and profile.op in unifops.OPS:  # a search makes too few calls to leave any unjudged
+            returned = trial(**arguments)
+        else:
+            returned, _ = trial.subject.call(profile.op, arguments)
         results = dict(zip(profile.results, returned if len(profile.results) > 1 else [returned], strict=True))
         if profile.per_token:
             shape = results["out"].shape
             require(shape[:2] == batch.shape, f"out has shape {shape}, expected it to start with {batch.shape}")
+        if batch.padding and profile.op in unifops.OPS:
+            with under_law("The output at a padded position is exactly 0."):
+                at_padding = results["out"][batch.padded]
+                require_within("out[padding]", at_padding, np.zeros(at_padding.shape), 0.0)
         sequences = []
         for n, row, tokens in batch.places:
             parts = {"out": results["out"][row, tokens]} if profile.per_token else {}

@@ -1,6 +1,7 @@
 """Results and gradients are those of the float64 oracle."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -95,7 +96,7 @@ def gradients_agree(trial: Trial, profile: Profile, placing: str) -> None:
 
     gradients = subject.gradients(loss, [subject.send(each) for each in inputs.values()])
     for (name, given), gradient in zip(inputs.items(), map(subject.fetch, gradients), strict=True):
-        _check_gradient(trial, f"the gradient of {name}", given, gradient, lambda way, name=name: slope(name, way))
+        _check_gradient(trial, f"the gradient of {name}", given, gradient, partial(slope, name))
 
 
 def _check_gradient(trial: Trial, name: str, given: Array, gradient: Array, slope: Callable[..., float]) -> None:
@@ -109,4 +110,6 @@ def _check_gradient(trial: Trial, name: str, given: Array, gradient: Array, slop
     require_within(name, found, expected, allowed)
     direction = trial.random.choice([-1.0, 1.0], given.shape) * real
     along = np.array([(found * direction).sum()])
-    require_within(f"{name}, along a random direction,", along, np.array([slope(direction)]), np.linalg.norm(allowed))
+    require_within(
+        f"{name}, along a random direction,", along, np.array([slope(direction)]), float(np.linalg.norm(allowed))
+    )

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import TypeVar
 
 from ..filters import add_filters, chosen_filters, names, narrow
+from ..text import printable
 
 # The rest is imported late: every `unifops` command loads this module to build its help.
 
@@ -30,7 +31,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> int:
     """Return 1 for wrong or missing outputs, and 2 for bad usage or vectors that cannot be read or written."""
     from .files import FileError
-    from .report import printable
 
     try:
         return int(arguments.action(arguments))

@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from ..text import printable
 from .checking import Outcome, Verdict
 
 _FAILURES_SHOWN = 12
@@ -74,11 +75,6 @@ class Report:
     def _recheck(self, verdict: Verdict) -> str:
         folders = str(self.folder), str(self.outputs)
         return shlex.join(["unifops", "vectors", "check", *folders, "--name", verdict.vector.name])
-
-
-def printable(line: str) -> str:
-    """Spell out control characters, which text from a file could use to drive the terminal or to forge a line."""
-    return "".join(character if character.isprintable() else ascii(character)[1:-1] for character in line)
 
 
 def _totals(verdicts: Sequence[Verdict]) -> dict[str, int]:
