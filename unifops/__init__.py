@@ -6,6 +6,7 @@ from unifops.ops.attention import attention, rope_attention
 from unifops.ops.conv import causal_conv1d
 from unifops.ops.delta import gated_delta
 from unifops.ops.fp8 import fp8_dequantize, fp8_fake_quantize, fp8_linear, fp8_quantize
+from unifops.ops.linear import linear
 from unifops.ops.rope import apply_rope
 from unifops.ops.ue8m0 import pack_ue8m0, unpack_ue8m0
 from unifops.plugin import OPS
@@ -34,6 +35,7 @@ __all__ = [
     "gated_delta",
     "get_num_threads",
     "implementations",
+    "linear",
     "pack_ue8m0",
     "rope_attention",
     "set_num_threads",

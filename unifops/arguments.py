@@ -81,6 +81,12 @@ class Linear(NamedTuple):
     bias: Array | None
 
 
+class WideLinear(NamedTuple):
+    x: Array
+    weight: Array
+    bias: Array | None
+
+
 class Rotation(NamedTuple):
     """`positions` is `(1 or 3, 1 or batch, time)`, or None to count the real tokens."""
 

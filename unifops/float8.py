@@ -2,7 +2,9 @@
 
 from typing import NamedTuple
 
-from unifops.plugin import Framework
+import numpy as np
+
+from unifops.plugin import Framework, HostArray
 
 NAN_CODE = 0x7F
 SMALLEST_SCALE = 2.0**-126
@@ -18,6 +20,14 @@ class Format(NamedTuple):
     bias: int
     largest: float
     overflow_code: int
+
+    def values(self) -> HostArray:
+        """What each of the 256 codes is worth, in float32."""
+        exponents, fractions = np.divmod(np.arange(128) / (1 << self.mantissa_bits), 1)
+        values = np.where(exponents > 0, 1 + fractions, 2 * fractions) * 2.0 ** (exponents - self.bias)
+        values[self.overflow_code] = np.inf
+        values[min(self.overflow_code + 1, NAN_CODE) :] = np.nan
+        return np.concatenate((values, -values)).astype(np.float32)
 
     def code_dtype(self, framework: Framework) -> str:
         return self.dtype if self.dtype in framework.dtypes else "uint8"

@@ -32,6 +32,7 @@ OPS = (
     "apply_rope",
     "attention",
     "rope_attention",
+    "linear",
 )
 FLOATS = ("float32", "bfloat16", "float16", "float64")
 INTEGERS = ("int64", "int32", "int16", "int8", "uint64", "uint32", "uint16", "uint8")

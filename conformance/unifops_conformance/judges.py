@@ -113,4 +113,5 @@ _JUDGES: dict[str, Callable[..., None]] = {
     "apply_rope": partial(_rounded, "apply_rope", "x"),
     "attention": partial(_rounded, "attention", "q"),
     "rope_attention": _rope_attention,
+    "linear": partial(_rounded, "linear", "x"),
 }

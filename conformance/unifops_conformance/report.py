@@ -14,6 +14,8 @@ _FAILURES_SHOWN = 12
 _HEADINGS = {
     "causal_conv1d": "conv",
     "gated_delta": "delta",
+    "fp8_quantize": "quantize",
+    "fp8_dequantize": "dequantize",
     "fp8_fake_quantize": "fake",
     "rope_attention": "rope_attn",
 }
@@ -81,7 +83,7 @@ class Report:
 
     def _table(self) -> str:
         ops = list(dict.fromkeys(result.check.case.op for result in self.results))
-        rows = [["passed/checks", *(_HEADINGS.get(op, op.removeprefix("fp8_")) for op in ops)]]
+        rows = [["passed/checks", *(_HEADINGS.get(op, op) for op in ops)]]
         rows += ([subject, *(_cell(by_op.get(op, ())) for op in ops)] for subject, by_op in self.cells().items())
         widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
         return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)

@@ -46,9 +46,10 @@ IMPLEMENTATIONS = (
     _kernel("gated_delta", delta.gated_delta),
     _kernel("fp8_quantize", fp8.quantize),
     _kernel("fp8_dequantize", fp8.dequantize),
-    _kernel("fp8_linear", fp8.linear),
+    _kernel("fp8_linear", fp8.fp8_linear),
     _kernel("fp8_fake_quantize", fp8.fake_quantize),
     _kernel("apply_rope", rope.apply_rope),
     _kernel("attention", attention.attention),
     _kernel("rope_attention", attention.rope_attention),
+    _kernel("linear", fp8.linear),
 )

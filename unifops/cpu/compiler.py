@@ -23,6 +23,9 @@ define i32 @entry(ptr %frame) {{
   %answer = trunc i64 %value to i32
   ret i32 %answer
 }}
+
+!llvm.module.flags = !{{!0}}
+!0 = !{{i32 7, !"RtLibUseGOT", i32 1}}
 """
 
 
@@ -44,6 +47,10 @@ def compile_kernel(name: str) -> bytes:
     for value in (*module.functions, *module.global_variables):
         if not value.is_declaration and value.name != "entry":
             value.linkage = "internal"
+    # With RtLibUseGOT, this has the C library called through a table, which the loader reserves room for, and not stubs.
+    for function in module.functions:
+        if function.is_declaration and not function.name.startswith("llvm."):
+            function.add_function_attribute("nonlazybind")
     tuning = binding.create_pipeline_tuning_options(speed_level=2)
     tuning.loop_unrolling = tuning.loop_interleaving = tuning.slp_vectorization = False  # kernels are unrolled by hand
     passes = binding.create_pass_builder(machine, tuning)

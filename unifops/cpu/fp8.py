@@ -1,13 +1,14 @@
 import math
+from typing import Any
 
-from unifops.arguments import Dequantize, Linear, Quantize, Quantized
+from unifops.arguments import Dequantize, Linear, Quantize, Quantized, WideLinear
 from unifops.cpu.frames import KINDS, View
 from unifops.cpu.launch import launch
 from unifops.cpu.memory import bridge, empty
 from unifops.plugin import Array, Call
 
 _MOST_SHARED = 1 << 23  # elements of x per launch, which bounds the copy that the threads share
-_FEWEST_TOKENS, _MOST_TOKENS = 96, 1536  # per launch: enough to repay decoding, and sums that stay in cache
+_FEWEST_TOKENS, _MOST_TOKENS = 128, 1024  # per launch: enough to repay decoding, and sums that stay in cache
 
 
 def quantize(call: Call, args: Quantize) -> tuple[Array, Array]:
@@ -32,16 +33,25 @@ def fake_quantize(call: Call, args: Quantize) -> Array:
     return dequantize(call, Dequantize(Quantized(*quantize(call, args), args.blocks), call.dtype))
 
 
-def linear(call: Call, args: Linear) -> Array:
-    (x, weight, bias), host = args, bridge(call)
-    (outputs, inputs), tokens = weight.codes.shape, math.prod(x.shape[:-1])
+def fp8_linear(call: Call, args: Linear) -> Array:
+    x, weight, bias = args
+    return _multiply(call, x, weight.codes, (_merged(call, weight.scales, 2), *_coding(weight)), bias)
+
+
+def linear(call: Call, args: WideLinear) -> Array:
+    x, weight, bias = args
+    one_block = (max(size, 1) for size in weight.shape)
+    return _multiply(call, x, weight, (None, *one_block, KINDS[call.framework.dtype_names[weight.dtype]]), bias)
+
+
+def _multiply(call: Call, x: Array, weight: Array, coding: tuple[Any, ...], bias: Array | None) -> Array:
+    (outputs, inputs), tokens = weight.shape, math.prod(x.shape[:-1])
     out = empty(call, (*x.shape[:-1], outputs), call.dtype)
-    stacks = _merged(call, weight.codes, 2), _merged(call, weight.scales, 2)
-    operands = _merged(call, x, 1), *stacks, *_coding(weight), bias, _merged(call, out, 1)
-    launches = -(-tokens // min(max(_MOST_SHARED // max(inputs, 1), _FEWEST_TOKENS), _MOST_TOKENS))
-    for index in range(launches):
-        first, count = tokens * index // launches, tokens * (index + 1) // launches - tokens * index // launches
-        launch("fp8_linear.linear", host, (count + 6) * outputs * inputs // 100, *operands, first, count)
+    operands = _merged(call, x, 1), _merged(call, weight, 2), *coding, bias, _merged(call, out, 1)
+    most = min(max(_MOST_SHARED // max(inputs, 1) // _FEWEST_TOKENS, 1) * _FEWEST_TOKENS, _MOST_TOKENS)
+    for first in range(0, tokens, most):
+        count = min(most, tokens - first)
+        launch("linear.linear", bridge(call), (count + 6) * outputs * inputs // 200, *operands, first, count)
     return out
 
 

@@ -14,7 +14,7 @@ KERNELS = (
     "delta.gated_delta",
     "fp8_quantize.quantize",
     "fp8.dequantize",
-    "fp8_linear.linear",
+    "linear.linear",
     "rope.apply_rope",
     "rope.append",
     "attention.attend",
@@ -58,7 +58,8 @@ def _link(code: bytes) -> Binary:
 
     from unifops.cpu import target
 
-    engine = binding.create_mcjit_compiler(binding.parse_assembly(""), target.machine())
+    # llvmlite's own memory manager keeps code and constants in one block, within reach of each other.
+    engine = binding.create_mcjit_compiler(binding.parse_assembly(""), target.machine(), use_lmm=True)
     engine.add_object_file(binding.ObjectFileRef.from_data(code))
     engine.finalize_object()
     address = engine.get_function_address("entry")

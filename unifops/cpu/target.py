@@ -31,11 +31,9 @@ STRIP = 4 * LANES
 def machine() -> binding.TargetMachine:
     binding.initialize_native_target()
     binding.initialize_native_asmprinter()
+    reloc, model = ("static" if IS_X86 else "default"), "jitdefault"
+    if IS_X86 and "linux" in TRIPLE:  # or each constant in a loop costs a register and an instruction for its address
+        reloc, model = "pic", "small"
     return binding.Target.from_triple(TRIPLE).create_target_machine(
-        cpu=CPU_NAME,
-        features=FEATURES,
-        opt=3,
-        reloc="static" if IS_X86 else "default",
-        codemodel="jitdefault",
-        jit=True,
+        cpu=CPU_NAME, features=FEATURES, opt=3, reloc=reloc, codemodel=model, jit=True
     )

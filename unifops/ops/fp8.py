@@ -8,6 +8,7 @@ from unifops.checks import Checker, either
 from unifops.cpu.replay import replayable
 from unifops.dispatch import dispatch
 from unifops.float8 import FORMATS, Format
+from unifops.ops.linear import read_features
 from unifops.plugin import FLOATS, Array
 from unifops.reference.scales import decode_scales
 from unifops.sizes import differ, larger
@@ -86,10 +87,7 @@ def fp8_linear(
         `(..., out_features)`, in the dtype of `x`.
     """
     check = Checker("fp8_linear")
-    check.array("x", x, None)
-    if not x.ndim:
-        raise check.wrong_value("x", "(..., in_features)", ())
-    check.sizes["in_features"] = x.shape[-1]
+    read_features(check, x)
     weight = _read_quantized(check, codes, scales, block, format, ("out_features", "in_features"))
     if bias is not None:
         check.array("bias", bias, ("out_features",))

@@ -26,9 +26,10 @@ IMPLEMENTATIONS = (
     _reference("gated_delta", delta.gated_delta),
     _reference("fp8_quantize", fp8.quantize),
     _reference("fp8_dequantize", fp8.dequantize),
-    _reference("fp8_linear", fp8.linear),
+    _reference("fp8_linear", fp8.fp8_linear),
     _reference("fp8_fake_quantize", fp8.fake_quantize),
     _reference("apply_rope", rope.apply_rope),
     _reference("attention", attention.attention),
     _reference("rope_attention", attention.rope_attention),
+    _reference("linear", fp8.linear),
 )

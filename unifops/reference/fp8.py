@@ -2,25 +2,13 @@
 
 import math
 
-import numpy as np
-
-from unifops.arguments import Blocks, Dequantize, Linear, Quantize, Quantized
+from unifops.arguments import Blocks, Dequantize, Linear, Quantize, Quantized, WideLinear
 from unifops.float8 import FORMATS, NAN_CODE, SMALLEST_SCALE, Format
-from unifops.plugin import Array, Framework, HostArray
+from unifops.plugin import Array, Framework
 from unifops.reference.arrays import Arrays, cast, look_up, pad
 from unifops.reference.scales import as_bytes, decode_scales, power_of_two
 
-
-def _code_values(format: Format) -> HostArray:
-    codes = np.arange(128)
-    exponents, fractions = np.divmod(codes / (1 << format.mantissa_bits), 1)
-    values = np.where(exponents > 0, 1 + fractions, 2 * fractions) * 2.0 ** (exponents - format.bias)
-    values[format.overflow_code] = np.inf
-    values[min(format.overflow_code + 1, NAN_CODE) :] = np.nan
-    return np.concatenate((values, -values)).astype(np.float32)
-
-
-_VALUES = {name: _code_values(format) for name, format in FORMATS.items()}
+_VALUES = {name: format.values() for name, format in FORMATS.items()}
 
 
 def quantize(arrays: Arrays, args: Quantize) -> tuple[Array, Array]:
@@ -51,8 +39,12 @@ def dequantize(arrays: Arrays, args: Dequantize) -> Array:
     return cast(arrays.xp, _from_blocks(framework, values, codes.shape), framework.dtypes[args.dtype])
 
 
-def linear(arrays: Arrays, args: Linear) -> Array:
-    out = arrays.widen(args.x) @ arrays.widen(dequantize(arrays, Dequantize(args.weight, "float32"))).mT
+def fp8_linear(arrays: Arrays, args: Linear) -> Array:
+    return linear(arrays, WideLinear(args.x, dequantize(arrays, Dequantize(args.weight, "float32")), args.bias))
+
+
+def linear(arrays: Arrays, args: WideLinear) -> Array:
+    out = arrays.widen(args.x) @ arrays.widen(args.weight).mT
     return arrays.narrow(out if args.bias is None else out + arrays.widen(args.bias))
 
 

@@ -237,9 +237,9 @@ def packing(trial: Trial, count: int) -> None:
     decode(trial, draw_weight(trial, scales.shape, (1, 1)) | {"scales": packed})
 
 
-@linear_case({tokens: tokens for tokens in (0, 1, 3, 7, 70)})
+@linear_case({tokens: tokens for tokens in (0, 1, 2, 3, 7, 16, 70, 140)})
 def tokens(trial: Trial, tokens: int) -> None:
-    for shape, block in (((133, 1024), (128, 128)), ((70, 515), (1, 32)), ((1, 7), (1, None))):
+    for shape, block in (((133, 1024), (128, 128)), ((70, 515), (1, 32)), ((50, 608), (1, 32)), ((1, 7), (1, None))):
         trial(x=trial.normal(tokens, shape[1]), **draw_weight(trial, shape, block), bias=trial.normal(shape[0]))
 
 

@@ -66,8 +66,8 @@ def bit_identical(trial: Trial, profile: Profile, threads: str) -> None:
     with _threads(trial.subject, int(threads.partition("_")[0])):
         together = sample.call(batch, sample.placed(batch))
     with _threads(trial.subject, 1):
-        # The order of fp8_linear's sums follows the number of tokens, so there the other rows only change places.
-        if profile.op == "fp8_linear":
+        # The order of a linear op's sums follows the number of tokens, so there the other rows only change places.
+        if profile.op.endswith("linear"):
             alone = Seen(sample.only(slice(None, None, -1)).run("none").sequences[::-1])
         else:
             alone = _solo(sample)

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from .. import oracle
-from ..cases import attention, conv, delta, fp8, rope, rope_attention
+from ..cases import attention, conv, delta, fp8, linear, rope, rope_attention
 from ..cases.batches import Batch
 from ..cases.catalog import Arguments
 from ..oracle.fp8 import Block
@@ -158,8 +158,9 @@ def _dequantize(trial: Trial, batch: Batch) -> Arguments:
 
 
 def _linear(trial: Trial, batch: Batch) -> Arguments:
-    rows, columns = trial.choose("rows", *_SIZES, 300), _columns(trial)
-    arguments = {"x": trial.normal(*batch.shape, columns), **_weight(trial, rows, columns), "bias": trial.normal(rows)}
+    rows, columns = trial.choose("outputs", *_SIZES, 300), _columns(trial)
+    weight = (_weight if trial.op == "fp8_linear" else linear.draw_weight)(trial, rows, columns)
+    arguments = {"x": trial.normal(*batch.shape, columns), **weight, "bias": trial.normal(rows)}
     return _maybe_without(trial, arguments, "bias")
 
 
@@ -228,4 +229,5 @@ PROFILES = (
         smooth=_cached_attention,
         refused=_BAD_SCORING,
     ),
+    Profile("linear", _linear, per_token=("x",), splits=True, smooth=oracle.linear, refused=(("weight", None),)),
 )

@@ -8,7 +8,7 @@ from .attention import KVCache, append_to_cache, attend_to_cache, attention
 from .conv import causal_conv1d
 from .delta import gated_delta
 from .dtypes import Array, accumulator
-from .fp8 import FORMATS, fp8_dequantize, fp8_fake_quantize, fp8_linear, fp8_quantize, pack_ue8m0, unpack_ue8m0
+from .fp8 import FORMATS, fp8_dequantize, fp8_fake_quantize, fp8_linear, fp8_quantize, linear, pack_ue8m0, unpack_ue8m0
 from .padding import Padding
 from .rope import Rope, RopeTable, apply_rope
 
@@ -30,6 +30,7 @@ __all__ = [
     "fp8_linear",
     "fp8_quantize",
     "gated_delta",
+    "linear",
     "pack_ue8m0",
     "unpack_ue8m0",
 ]

@@ -89,8 +89,11 @@ def fp8_dequantize(
 def fp8_linear(
     x: Array, codes: Array, scales: Array, bias: Array | None = None, *, block: Block, format: str | None = None
 ) -> Array:
-    weight = fp8_dequantize(codes, scales, block=block, format=format, dtype="float64")
-    out: Array = np.einsum("...k,nk->...n", x.astype(np.float64), weight)
+    return linear(x, fp8_dequantize(codes, scales, block=block, format=format, dtype="float64"), bias)
+
+
+def linear(x: Array, weight: Array, bias: Array | None = None) -> Array:
+    out: Array = np.einsum("...k,nk->...n", x.astype(np.float64), weight.astype(np.float64))
     return out if bias is None else out + bias.astype(np.float64)
 
 

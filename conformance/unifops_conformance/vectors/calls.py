@@ -25,6 +25,7 @@ OPTIONS: dict[str, dict[str, Any]] = {
     "fp8_quantize": _BLOCKS | {"pow2": False},
     "fp8_dequantize": _BLOCKS | {"dtype": "float32"},
     "fp8_linear": _BLOCKS,
+    "linear": {},
     "fp8_fake_quantize": _BLOCKS | {"pow2": False},
     "pack_ue8m0": {},
     "unpack_ue8m0": {"count": None},

@@ -11,7 +11,6 @@ from typing import NamedTuple
 from unifops.cpu.kernels.key_blocks import (
     KEYS,
     SCORE_PITCH,
-    Matrix,
     Rows,
     is_readable,
     mix_few,
@@ -27,7 +26,7 @@ from unifops.cpu.kernels.simd import all_finite, load, store, tanh, where
 from unifops.cpu.kernels.softmax import TOTALS, Running, merge, normalise, reset, weigh
 from unifops.cpu.kernels.team import Worker, ceil_div, ceil_to, kernel, scratch, shared_scratch, tasks
 from unifops.cpu.kernels.tensors import Tensor, float_at, given, integer_at, integers, narrow, row, skip, widen
-from unifops.cpu.kernels.tile import TILE_ROWS
+from unifops.cpu.kernels.tile import TILE_ROWS, Matrix
 from unifops.cpu.kernels.tokens import Sequence, Tokens, bisect, clear_padding, sequence_at, time_of
 from unifops.cpu.target import LANES, STRIP
 

@@ -2,12 +2,11 @@
 
 from typing import NamedTuple
 
-from unifops.cpu.kernels.columns import is_transposed, widen_columns
+from unifops.cpu.kernels.columns import densified, is_transposed
 from unifops.cpu.kernels.native import F32, Floats, Ints, inline, primitive, read, routine, shuffle
 from unifops.cpu.kernels.simd import fma, load_strip, silu, store
 from unifops.cpu.kernels.team import Worker, ceil_div, ceil_to, kernel, scratch, tasks
 from unifops.cpu.kernels.tensors import (
-    FLOAT32,
     Row,
     Tensor,
     address_of,
@@ -59,7 +58,7 @@ def causal_conv1d(
     pitch, groups = min(_CHANNELS, ceil_to(channels, STRIP)), ceil_div(channels, _CHANNELS)
     taps, ring = scratch(worker, width * pitch), scratch(worker, (history + 1) * pitch)
     conv = Filter(width, dilation, pitch, taps, scratch(worker, pitch), ring, integers(scratch(worker, 2 * width)))
-    transposed = is_transposed(row(x, 0, 0), row(x, 0).step) and tokens.time >= LANES // 2
+    transposed = is_transposed(x) and tokens.time >= LANES // 2
     result, turned = scratch(worker, pitch), scratch(worker, _TOKENS * pitch if transposed else 0)
     total, block = tokens_before(tokens, tokens.sequences), max(_TOKENS, 4 * history)
 
@@ -71,7 +70,7 @@ def causal_conv1d(
         while first < last:
             sequence, start = locate(tokens, first)
             stop = min(sequence.count, start + last - first)
-            slot, turned_from = 0, -_TOKENS
+            slot, dense, turned_from = 0, x, -_TOKENS
             for rank in range(start - history, stop):
                 if rank + _AHEAD < stop:
                     prefetch(skip(_input(x, state, sequence, rank + _AHEAD, history), channel), count)
@@ -79,9 +78,9 @@ def causal_conv1d(
                 if transposed and rank >= start:
                     t = time_of(sequence, rank)
                     if t >= turned_from + _TOKENS:
-                        turned_from = t
-                        widen_columns(turned, pitch, source, min(_TOKENS, time_of(sequence, stop - 1) + 1 - t), count)
-                    source = Row(address_of(turned + (t - turned_from) * pitch), FLOAT32, 4)
+                        turned_from, rows = t, min(_TOKENS, time_of(sequence, stop - 1) + 1 - t)
+                        dense = densified(x, sequence.row, t, rows, channel, count, turned)
+                    source = skip(row(dense, sequence.row, t), channel)
                 if given(source):
                     widen(ring + slot * pitch, source, count)
                 else:

@@ -1,29 +1,15 @@
-"""The gated delta rule, token by token.
-
-Columns of the state are independent, so a strip of them stays in the first-level cache for a block of tokens.
-"""
+"""The gated delta rule. Columns of a state are independent, so a task takes some of one head's through all tokens."""
 
 import math
 from typing import NamedTuple
 
-from unifops.cpu.kernels.columns import is_transposed, narrow_columns, widen_columns
-from unifops.cpu.kernels.delta_sweeps import (
-    DECAYS,
-    FACTORS,
-    ON_OUTPUT,
-    ON_READ,
-    ON_WRITE,
-    WIDE_STRIP,
-    Block,
-    Strip,
-    advance,
-    first_read,
-    step,
-)
+from unifops.cpu.kernels.columns import turn
+from unifops.cpu.kernels.delta_chunks import CHUNK, OVERLAPS, Chunk, rounded_up, run_chunk
 from unifops.cpu.kernels.native import Floats, inline, routine
 from unifops.cpu.kernels.simd import dot, exp, first_lane, load, splat, store
 from unifops.cpu.kernels.team import Worker, ceil_div, ceil_to, kernel, scratch, tasks, thread_count
 from unifops.cpu.kernels.tensors import (
+    FLOAT32,
     Row,
     Tensor,
     address_of,
@@ -39,12 +25,10 @@ from unifops.cpu.kernels.tensors import (
     skip,
     widen,
 )
+from unifops.cpu.kernels.tile import TILE_COLUMNS, Matrix
 from unifops.cpu.kernels.tokens import Sequence, Tokens, clear_padding, sequence_at, time_of
-from unifops.cpu.target import LANES, STRIP
+from unifops.cpu.target import LANES
 from unifops.reference.delta import L2_EPSILON
-
-_BLOCK = 16
-_OWED_RANGE = 2.0**10
 
 
 class Inputs(NamedTuple):
@@ -76,22 +60,27 @@ def gated_delta(
     worker: Worker, inputs: Inputs, state: Tensor, out: Tensor, new_state: Tensor, tokens: Tokens, options: Options
 ) -> None:
     _, heads, key_dim, value_dim = new_state.shape
-    # Strips of one head share their staged tokens, unless splitting them is the only way to fill the threads.
-    narrowest = STRIP if value_dim % WIDE_STRIP else WIDE_STRIP
-    span = ceil_to(value_dim, STRIP) if tokens.sequences * heads >= 4 * thread_count(worker) else narrowest
-    spans, pitch, rows = ceil_div(value_dim, span), ceil_to(key_dim, LANES), min(_BLOCK, tokens.time)
-    queries, keys, decays = scratch(worker, rows * pitch), scratch(worker, rows * pitch), scratch(worker, rows * pitch)
-    readers = scratch(worker, rows * pitch) if inputs.gate.shape[3] else keys
-    values, factors = scratch(worker, rows * span), scratch(worker, rows * FACTORS)
-    block = Block(key_dim, pitch, span, queries, keys, readers, decays, values, factors)
-    work = scratch(worker, 0 if _is_tiled(state) and _is_tiled(new_state) and tokens.time == 1 else pitch * span)
+    span = _span(value_dim, tokens.sequences * heads, thread_count(worker))
+    spans, pitch, rows = ceil_div(value_dim, span), ceil_to(key_dim, LANES), rounded_up(tokens.time)
+    chunk = Chunk(
+        key_dim,
+        pitch,
+        scratch(worker, 2 * rows * pitch),
+        scratch(worker, rows * pitch),
+        scratch(worker, rows * pitch),
+        Matrix(scratch(worker, rows * span), span),
+        scratch(worker, OVERLAPS),
+        scratch(worker, 2 * CHUNK + LANES),
+    )
+    direct = _is_direct(state) and _is_direct(new_state) and tokens.time <= CHUNK
+    work = Matrix(scratch(worker, 0 if direct else key_dim * (span | LANES)), span | LANES)  # an odd count of vectors
 
     for index in tasks(worker, tokens.sequences * heads * spans):
         number, head, column = index // (heads * spans), index // spans % heads, index % spans * span
         key_head = head // (heads // inputs.k.shape[2])
         task = Task(sequence_at(tokens, number), head, key_head, column, min(span, value_dim - column))
         if task.sequence.count:
-            _run(task, block, inputs, options, state, out, new_state, work)
+            _run(task, chunk, inputs, options, state, out, new_state, work)
         elif new_state.address != state.address:
             for channel in range(key_dim):
                 copy_row(_state_row(new_state, task, channel), _state_row(state, task, channel), task.columns)
@@ -99,46 +88,47 @@ def gated_delta(
 
 
 @inline
-def _run(
-    task: Task, block: Block, inputs: Inputs, options: Options, old: Tensor, out: Tensor, new: Tensor, work: Floats
-) -> None:
-    """Take the state from `old` to `new`, keeping it in `work` in between."""
-    sequence, owed = task.sequence, 1.0
-    lone = sequence.count == 1 and new.shape[3] % WIDE_STRIP == 0
-    width = task.columns if lone else STRIP
-    if not given(old):
-        fill_zeros(address_of(work), 4 * block.key_pitch * block.value_pitch)
-    elif not _is_tiled(old):
-        _transfer(work, width, old, task, False)
-
-    for first in range(0, sequence.count, _BLOCK):
-        count = min(_BLOCK, sequence.count - first)
-        owed = _stage(block, inputs, options, task, first, count, owed)
-        opens, closes = first == 0 and _is_tiled(old), first + count == sequence.count and _is_tiled(new)
-        for at in range(0, task.columns, width):
-            home = Strip(work + at * block.key_pitch, width)
-            source, last = _strip_of(old, task, at) if opens else home, _strip_of(new, task, at) if closes else home
-            if lone:
-                step(block, width, source, last)
-                continue
-            recalled = first_read(block, source)
-            for index in range(count):
-                if at == 0 and first + index + _BLOCK < sequence.count:
-                    _prefetch_token(inputs, out, task, time_of(sequence, first + index + _BLOCK))
-                following, target = (index, last) if index == count - 1 else (index + 1, home)
-                recalled, source = advance(block, index, following, at, recalled, source, target), home
-        for index in range(count):
-            place = _token_row(out, task, time_of(sequence, first + index))
-            narrow(place, block.values + index * block.value_pitch, task.columns)
-
-    if not _is_tiled(new):
-        _transfer(work, width, new, task, True)
+def _span(value_dim: int, states: int, threads: int) -> int:
+    """Columns per task. Each task stages the tokens anew, so a head is split only to fill the threads."""
+    span = ceil_to(value_dim, LANES)
+    while span > LANES and states * ceil_div(value_dim, span) < (4 * threads if span > TILE_COLUMNS else threads):
+        span = ceil_to(span // 2, TILE_COLUMNS if span > TILE_COLUMNS else LANES)
+    return span
 
 
 @inline
-def _is_tiled(state: Tensor) -> bool:
-    """Whether sweeps can read and write whole strips of this state where it lies."""
-    return is_dense(row(state, 0, 0, 0)) and given(state) and not (state.shape[3] % STRIP or row(state, 0, 0).step % 4)
+def _run(
+    task: Task, chunk: Chunk, inputs: Inputs, options: Options, old: Tensor, out: Tensor, new: Tensor, work: Matrix
+) -> None:
+    """Take the state from `old` to `new`, keeping it in `work` in between."""
+    sequence, source = task.sequence, _matrix_of(old, task) if _is_direct(old) else work
+    if not given(old):
+        fill_zeros(address_of(work.start), 4 * chunk.key_dim * work.pitch)
+    elif not _is_direct(old):
+        _transfer(work, old, task, False)
+    # A few tokens are bound by memory, so the next head's state is fetched meanwhile.
+    ahead = row(old, 0).step if _is_direct(old) and sequence.count <= CHUNK else 0
+
+    for first in range(0, sequence.count, CHUNK):
+        count = min(CHUNK, sequence.count - first)
+        _stage(chunk, inputs, options, task, first, count)
+        for rank in range(first + CHUNK, min(first + 2 * CHUNK, sequence.count)):
+            _prefetch_token(inputs, out, task, time_of(sequence, rank))
+        target = _matrix_of(new, task) if first + count == sequence.count and _is_direct(new) else work
+        run_chunk(chunk, count, task.columns, source, target, ahead)
+        source = work
+        for index in range(count):
+            place = _token_row(out, task, time_of(sequence, first + index))
+            narrow(place, chunk.values.start + index * chunk.values.pitch, task.columns)
+
+    if not _is_direct(new):
+        _transfer(work, new, task, True)
+
+
+@inline
+def _is_direct(state: Tensor) -> bool:
+    """Whether whole vectors of this state can be read and written where it lies."""
+    return is_dense(row(state, 0, 0, 0)) and given(state) and not (state.shape[3] % LANES or row(state, 0, 0).step % 4)
 
 
 @inline
@@ -152,28 +142,21 @@ def _token_row(values: Tensor, task: Task, t: int) -> Row:
 
 
 @inline
-def _strip_of(state: Tensor, task: Task, at: int) -> Strip:
-    return Strip(floats(_state_row(state, task, 0).address) + at, row(state, 0, 0).step >> 2)
+def _matrix_of(state: Tensor, task: Task) -> Matrix:
+    return Matrix(floats(_state_row(state, task, 0).address), row(state, 0, 0).step >> 2)
 
 
 @routine
-def _transfer(work: Floats, width: int, state: Tensor, task: Task, outward: bool) -> None:
-    """`work` holds one strip of `width` columns after another."""
-    key_dim = state.shape[2]
-    for at in range(0, task.columns, width):
-        strip, count = work + at * ceil_to(key_dim, LANES), min(width, task.columns - at)
-        first = skip(_state_row(state, task, 0), at)
-        if not is_transposed(first, row(state, 0, 0).step):
-            for channel in range(key_dim):
-                elements = skip(_state_row(state, task, channel), at)
-                if outward:
-                    narrow(elements, strip + channel * width, count)
-                else:
-                    widen(strip + channel * width, elements, count)
-        elif outward:
-            narrow_columns(first, strip, width, key_dim, count)
-        else:
-            widen_columns(strip, width, first, key_dim, count)
+def _transfer(work: Matrix, state: Tensor, task: Task, outward: bool) -> None:
+    key_dim, lines = state.shape[2], Row(address_of(work.start), FLOAT32, 4 * work.pitch)
+    if is_dense(row(state, 0, 0)) and outward:  # transposed, as MLX and ggml keep it
+        turn(_state_row(state, task, 0), lines, key_dim, task.columns)
+    elif is_dense(row(state, 0, 0)):
+        turn(lines, _state_row(state, task, 0), task.columns, key_dim)
+    else:
+        for channel in range(key_dim):
+            kept, stored = Row(skip(lines, channel).address, FLOAT32, 4), _state_row(state, task, channel)
+            copy_row(stored if outward else kept, kept if outward else stored, task.columns)
 
 
 @inline
@@ -187,42 +170,43 @@ def _prefetch_token(inputs: Inputs, out: Tensor, task: Task, t: int) -> None:
     prefetch(_token_row(out, task, t), task.columns)
 
 
-@inline
-def _stage(block: Block, inputs: Inputs, options: Options, task: Task, first: int, count: int, owed: float) -> float:
-    """Fill `block`. The true state is `owed` times the stored one; returns that factor after these tokens."""
-    (q, k, v, beta, gate), key_dim, sequence, b = inputs, block.key_dim, task.sequence, task.sequence.row
-    for index in range(count):
-        t, at = time_of(sequence, first + index), index * block.key_pitch
-        widen(block.queries + at, row(q, b, t, task.key_head), key_dim)
-        widen(block.keys + at, row(k, b, t, task.key_head), key_dim)
-        widen(block.values + index * block.value_pitch, _token_row(v, task, t), task.columns)
+@routine
+def _stage(chunk: Chunk, inputs: Inputs, options: Options, task: Task, first: int, count: int) -> None:
+    (q, k, v, beta, gate), key_dim, pitch, b = inputs, chunk.key_dim, chunk.pitch, task.sequence.row
+    for index in range(rounded_up(count)):
+        key, decay = chunk.readers + 2 * index * pitch, chunk.decays + index * pitch
+        value = chunk.values.start + index * chunk.values.pitch
+        if index >= count:
+            fill_zeros(address_of(key), 8 * pitch)
+            fill_zeros(address_of(value), 4 * chunk.values.pitch)
+            _fill(decay, 1.0, key_dim)
+            chunk.factors[index] = 0
+            continue
+        t = time_of(task.sequence, first + index)
+        widen(key, row(k, b, t, task.key_head), key_dim)
+        widen(key + pitch, row(q, b, t, task.key_head), key_dim)
+        widen(value, _token_row(v, task, t), task.columns)
         if gate.shape[3]:
-            widen(block.decays + at, row(gate, b, t, task.head), key_dim)
-
-    for index in range(count):
-        t, at = time_of(sequence, first + index), index * block.key_pitch
-        if gate.shape[3]:
-            for channel in range(at, at + key_dim, LANES):
-                decay = load(block.decays + channel)
-                decay = exp(decay) if options.gate_is_log else decay
-                store(block.decays + channel, decay)
-                store(block.readers + channel, decay * load(block.keys + channel))
+            widen(decay, row(gate, b, t, task.head), key_dim)
+            for at in range(0, key_dim if options.gate_is_log else 0, LANES):
+                store(decay + at, exp(load(decay + at)))
         elif given(gate):
-            value = float_at(row(gate, b, t), task.head)
-            owed *= first_lane(exp(splat(value))) if options.gate_is_log else value
+            factor = float_at(row(gate, b, t), task.head)
+            _fill(decay, first_lane(exp(splat(factor))) if options.gate_is_log else factor, key_dim)
+        else:
+            _fill(decay, 1.0, key_dim)
+        chunk.factors[index], chunk.factors[CHUNK + index] = float_at(row(beta, b, t), task.head), options.scale
+        if options.normalise:
+            chunk.factors[CHUNK + index] *= _inverse_norm(key + pitch, key_dim)
+            factors = splat(_inverse_norm(key, key_dim))
+            for at in range(0, key_dim, LANES):
+                store(key + at, load(key + at) * factors)
 
-        key_norm = _inverse_norm(block.keys + at, key_dim) if options.normalise else 1.0
-        query_norm = _inverse_norm(block.queries + at, key_dim) if options.normalise else 1.0
-        factors = block.factors + index * FACTORS
-        factors[ON_READ], factors[DECAYS] = -owed * key_norm, gate.shape[3]
-        is_due = first + index + 1 == sequence.count or not 1 / _OWED_RANGE < abs(owed) < _OWED_RANGE
-        if is_due and not gate.shape[3]:
-            for channel in range(at, at + key_dim, LANES):
-                store(block.decays + channel, splat(owed))
-            factors[DECAYS], owed = 1, 1.0
-        factors[ON_WRITE] = float_at(row(beta, b, t), task.head) * key_norm / owed
-        factors[ON_OUTPUT] = options.scale * query_norm * owed
-    return owed
+
+@inline
+def _fill(target: Floats, value: float, count: int) -> None:
+    for at in range(0, count, LANES):
+        store(target + at, splat(value))
 
 
 @inline

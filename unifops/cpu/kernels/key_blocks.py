@@ -27,7 +27,16 @@ from unifops.cpu.kernels.native import (
 from unifops.cpu.kernels.simd import all_finite, fma, is_finite, load, splat, store, where
 from unifops.cpu.kernels.team import ceil_to
 from unifops.cpu.kernels.tensors import FLOAT32, Row, address_of, is_dense, prefetch, widen
-from unifops.cpu.kernels.tile import TILE_COLUMNS, TILE_ROWS, add_tile, fold_each, product, store_tile, transpose
+from unifops.cpu.kernels.tile import (
+    TILE_COLUMNS,
+    TILE_ROWS,
+    Matrix,
+    add_tile,
+    fold_each,
+    product,
+    store_tile,
+    transpose,
+)
 from unifops.cpu.target import LANES, STRIP
 
 KEYS = 128
@@ -43,11 +52,6 @@ class Rows(NamedTuple):
     kind: int
     step: int
     dim: int
-
-
-class Matrix(NamedTuple):
-    start: Floats
-    pitch: int
 
 
 @routine
@@ -91,7 +95,7 @@ def mix_many(out: Matrix, weights: Floats, reach: Ints, tiles: int, values: Matr
             if reach[tile]:
                 top = tile * TILE_ROWS
                 sums = product(weights + top * SCORE_PITCH, SCORE_PITCH, values.start + at, values.pitch, reach[tile])
-                add_tile(out.start + (top * out.pitch + at), out.pitch, sums, None)
+                add_tile(out.start + (top * out.pitch + at), out.pitch, sums)
 
 
 @routine

@@ -53,6 +53,10 @@ def splat_strip(number: Scalar) -> Vec:
     return constant(number, F32, STRIP)
 
 
+def vectors_of(wide: Vec) -> list[Vec]:
+    return [shuffle(wide, range(at, at + LANES)) for at in range(0, wide.lanes, LANES)]
+
+
 @primitive
 def lanes_below(count: Scalar) -> Vec:
     """True in the first `count` lanes. `count` may be negative, and must fit 32 bits."""

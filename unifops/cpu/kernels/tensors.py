@@ -16,6 +16,7 @@ from unifops.cpu.kernels.native import (
     F64,
     I1,
     I8,
+    I16,
     I32,
     I64,
     Floats,
@@ -187,6 +188,13 @@ def _move(target: Scalar, source: Scalar, size: Scalar) -> None:
     call("llvm.memmove.p0.p0.i64", ir.VoidType(), pointer(target, I8), pointer(source, I8), size, constant(0, I1))
 
 
+@primitive
+def _copy_each(target: Row, source: Row, count: Scalar) -> None:
+    for element in switch(item_size(target), {1: I8, 2: I16, 4: I32, 8: I64}):
+        for at in loop(0, count):
+            write(skip(target, at).address, read(skip(source, at).address, element))
+
+
 @routine
 def copy_row(target: Row, source: Row, count: int) -> None:
     """Copy bit for bit between rows of one dtype. A source that was not given copies as zeros, to a dense target."""
@@ -196,5 +204,4 @@ def copy_row(target: Row, source: Row, count: int) -> None:
     elif is_dense(target) and is_dense(source):
         _move(target.address, source.address, count * size)
     else:
-        for at in range(count):
-            _move(skip(target, at).address, skip(source, at).address, size)
+        _copy_each(target, source, count)
