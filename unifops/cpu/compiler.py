@@ -47,7 +47,7 @@ def compile_kernel(name: str) -> bytes:
     for value in (*module.functions, *module.global_variables):
         if not value.is_declaration and value.name != "entry":
             value.linkage = "internal"
-    # With RtLibUseGOT, this has the C library called through a table, which the loader reserves room for, and not stubs.
+    # With RtLibUseGOT, calls to the C library go through a table. The loader reserves no room for what stubs need.
     for function in module.functions:
         if function.is_declaration and not function.name.startswith("llvm."):
             function.add_function_attribute("nonlazybind")

@@ -4,7 +4,7 @@ import math
 from typing import NamedTuple
 
 from unifops.cpu.kernels.columns import turn
-from unifops.cpu.kernels.delta_chunks import CHUNK, OVERLAPS, Chunk, rounded_up, run_chunk
+from unifops.cpu.kernels.delta_chunks import CHUNK, OVERLAPS, READS, Chunk, rounded_up, run_chunk
 from unifops.cpu.kernels.native import Floats, inline, routine
 from unifops.cpu.kernels.simd import dot, exp, first_lane, load, splat, store
 from unifops.cpu.kernels.team import Worker, ceil_div, ceil_to, kernel, scratch, tasks, thread_count
@@ -70,6 +70,7 @@ def gated_delta(
         scratch(worker, rows * pitch),
         Matrix(scratch(worker, rows * span), span),
         scratch(worker, OVERLAPS),
+        scratch(worker, READS),
         scratch(worker, 2 * CHUNK + LANES),
     )
     direct = _is_direct(state) and _is_direct(new_state) and tokens.time <= CHUNK
@@ -112,14 +113,16 @@ def _run(
     for first in range(0, sequence.count, CHUNK):
         count = min(CHUNK, sequence.count - first)
         _stage(chunk, inputs, options, task, first, count)
-        for rank in range(first + CHUNK, min(first + 2 * CHUNK, sequence.count)):
-            _prefetch_token(inputs, out, task, time_of(sequence, rank))
         target = _matrix_of(new, task) if first + count == sequence.count and _is_direct(new) else work
         run_chunk(chunk, count, task.columns, source, target, ahead)
         source = work
         for index in range(count):
             place = _token_row(out, task, time_of(sequence, first + index))
             narrow(place, chunk.values.start + index * chunk.values.pitch, task.columns)
+            if first + index + 2 * CHUNK < sequence.count:
+                t = time_of(sequence, first + index + 2 * CHUNK)
+                prefetch(_token_row(inputs.v, task, t), task.columns)
+                prefetch(_token_row(out, task, t), task.columns)
 
     if not _is_direct(new):
         _transfer(work, new, task, True)
@@ -159,17 +162,6 @@ def _transfer(work: Matrix, state: Tensor, task: Task, outward: bool) -> None:
             copy_row(stored if outward else kept, kept if outward else stored, task.columns)
 
 
-@inline
-def _prefetch_token(inputs: Inputs, out: Tensor, task: Task, t: int) -> None:
-    """One head's rows lie pages apart, where the processor does not look ahead by itself."""
-    (q, k, v, _, gate), b = inputs, task.sequence.row
-    prefetch(row(q, b, t, task.key_head), q.shape[3])
-    prefetch(row(k, b, t, task.key_head), k.shape[3])
-    prefetch(row(gate, b, t, task.head), gate.shape[3])
-    prefetch(_token_row(v, task, t), task.columns)
-    prefetch(_token_row(out, task, t), task.columns)
-
-
 @routine
 def _stage(chunk: Chunk, inputs: Inputs, options: Options, task: Task, first: int, count: int) -> None:
     (q, k, v, beta, gate), key_dim, pitch, b = inputs, chunk.key_dim, chunk.pitch, task.sequence.row
@@ -182,6 +174,12 @@ def _stage(chunk: Chunk, inputs: Inputs, options: Options, task: Task, first: in
             _fill(decay, 1.0, key_dim)
             chunk.factors[index] = 0
             continue
+        # One head's rows lie pages apart, where the processor does not look ahead. It drops a long burst of requests.
+        if first + index + CHUNK < task.sequence.count:
+            t = time_of(task.sequence, first + index + CHUNK)
+            prefetch(row(q, b, t, task.key_head), key_dim)
+            prefetch(row(k, b, t, task.key_head), key_dim)
+            prefetch(row(gate, b, t, task.head), gate.shape[3])
         t = time_of(task.sequence, first + index)
         widen(key, row(k, b, t, task.key_head), key_dim)
         widen(key + pitch, row(q, b, t, task.key_head), key_dim)

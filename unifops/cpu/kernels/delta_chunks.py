@@ -17,11 +17,12 @@ from typing import NamedTuple
 from unifops.cpu.kernels.native import F32, Floats, Variable, Vec, inline, loop, primitive, read, routine
 from unifops.cpu.kernels.simd import fma, load, splat, store
 from unifops.cpu.kernels.tensors import CACHE_LINE, prefetch_line
-from unifops.cpu.kernels.tile import TILE_ROWS, TILE_VECTORS, Matrix, fold_each, multiply
+from unifops.cpu.kernels.tile import TILE_ROWS, TILE_VECTORS, Matrix, fold_each, multiply, store_tile
 from unifops.cpu.target import LANES
 
 CHUNK = TILE_ROWS
 OVERLAPS = CHUNK * CHUNK + LANES
+READS = 2 * CHUNK * TILE_VECTORS * LANES
 
 
 class Chunk(NamedTuple):
@@ -32,7 +33,8 @@ class Chunk(NamedTuple):
         decays: `prepare` leaves the whole chunk's in the first row.
         writers: Each key times the decays after it.
         values: Outputs replace them.
-        overlaps: `(tokens, tokens)`: at (i, j) is `q_i D_ij . k_j`, and above the diagonal, at (j, i), `k_i D_ij . k_j`.
+        overlaps: A square with `q_i D_ij . k_j` at (i, j), and above the diagonal, `k_i D_ij . k_j` at (j, i).
+        reads: Room for `readers` times some columns of the state.
         factors: Each token's beta, and then the factor on each output.
     """
 
@@ -43,6 +45,7 @@ class Chunk(NamedTuple):
     writers: Floats
     values: Matrix
     overlaps: Floats
+    reads: Floats
     factors: Floats
 
 
@@ -78,14 +81,15 @@ def _advancer(tokens: int, vectors: int) -> Callable[[Chunk, int, Matrix, Matrix
     @primitive
     def advance(chunk: Chunk, column: int, source: Matrix, target: Matrix, ahead: int) -> None:
         """Some columns of the state. Unless it is 0, the same part of a state `ahead` bytes on is fetched."""
-        reads: list[Vec] = []
-        for top in range(0, 2 * tokens, height):
+        for top in loop(0, 2 * tokens, height):
             readers = chunk.readers + top * chunk.pitch
-            reads += multiply(readers, chunk.pitch, source.start + column, source.pitch, chunk.key_dim, height, vectors)
+            tile = multiply(readers, chunk.pitch, source.start + column, source.pitch, chunk.key_dim, height, vectors)
+            store_tile(chunk.reads + top * vectors * LANES, vectors * LANES, tile)
 
         writes: list[list[Vec]] = [[] for _ in columns]
         for i in range(tokens):
-            for own, at, recalled, out in zip(writes, columns, *reads[2 * i : 2 * i + 2], strict=True):
+            for own, at in zip(writes, columns, strict=True):
+                recalled, out = (load(chunk.reads + (line * vectors * LANES + at)) for line in (2 * i, 2 * i + 1))
                 value = chunk.values.start + (i * chunk.values.pitch + column + at)
                 for j, write in enumerate(own):
                     recalled = fma(read(chunk.overlaps + (j * tokens + i), F32), write, recalled)
