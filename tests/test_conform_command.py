@@ -39,7 +39,14 @@ KERNELS = """
     def complains(**arguments):
         raise RuntimeError("<b>\\x1b[1m & \\0")
 
-    ALL = [Function("causal_conv1d", each) for each in (shifted, overreads, hangs, complains)]
+    def exits(**arguments):
+        raise SystemExit(0)
+
+    def interrupted(**arguments):
+        raise KeyboardInterrupt
+
+    ALL = [Function("causal_conv1d", each) for each in (shifted, overreads, hangs, complains, exits, interrupted)]
+    TWINS = [Function("causal_conv1d", shifted)] * 2
 """
 
 
@@ -81,6 +88,34 @@ def test_a_hang_fails(command, kernels):
     status, printed = command(f"{kernels} --implementation hangs --case rollback --timeout 1")
     assert status == 1
     assert "hung for 1 seconds" in printed
+
+
+def test_neither_an_exit_nor_an_interruption_passes_for_success(command, kernels):
+    assert command(f"{kernels} --implementation exits --case rollback --jobs 0")[0] == 1
+    status, printed = command(f"{kernels} --implementation shifted,interrupted --case rollback --jobs 0")
+    assert status == 130
+    assert "1 passed, 0 failed, 0 declined, 0 unavailable; interrupted with 1 to go" in printed
+
+
+def test_adapters_of_one_name_are_refused(command, kernels):
+    status, printed = command(kernels.replace("ALL", "TWINS"))
+    assert status == 2
+    assert "its own name=" in printed
+
+
+def test_a_plugin_that_fails_to_load_is_unavailable_and_spares_the_others(python, tmp_path):
+    (info := tmp_path / "broken-1.dist-info").mkdir()
+    (info / "METADATA").write_text("Name: broken\nVersion: 1\n")
+    (info / "entry_points.txt").write_text(
+        "[unifops.frameworks]\njson = gone:Gone\n[unifops.implementations]\nlost = gone:ALL"
+    )
+    printed = python("""
+        from unifops.cli import main
+        assert main("conform --framework numpy --case rollback --jobs 0".split()) == 0
+        assert main("conform --framework numpy --require json".split()) == 1
+    """)
+    assert "unavailable: lost failed to load: ModuleNotFoundError" in printed
+    assert "unavailable: json failed to load: ModuleNotFoundError" in printed
 
 
 def test_json_junit_and_markdown(command, kernels, tmp_path):
@@ -131,7 +166,7 @@ def test_filters_take_lists_globs_and_families(command):
 @pytest.mark.parametrize(
     ("flags", "message"),
     [
-        ("--op conv --framework numpy", "nothing matches --op conv"),
+        ("--dtype bf16 --framework numpy", "nothing matches --dtype bf16; there are float32, bfloat16"),
         ("--framework numpy,absent", "nothing matches --framework absent"),
         ("--framework numpy --op attention --case rollback", "--case rollback"),
         ("--subject nowhere:KERNEL", "No module named 'nowhere'"),
@@ -173,7 +208,7 @@ def test_the_calls_that_a_decode_kernel_takes_are_judged_though_it_declines_the_
         out, state = unifops.causal_conv1d(x, **rest)
         return -out, state
 
-    with pytest.raises(AssertionError, match=r"(?s)law: .*out\[.*rerun: "):
+    with pytest.raises(AssertionError, match=r"(?s)law: .*out\[.*rerun: conform\(subject, op="):
         select(Function("causal_conv1d", decode), case="width/4")[0].verify()
 
 
@@ -186,6 +221,13 @@ def test_a_layer_may_take_every_form_of_padding():
     report = conform(Layer(forward, width=6), examples=50)
     assert report.totals == {Outcome.PASSED: len(report.results)}, report
     assert "law/padding_forms_agree/packed" in {result.check.case.name for result in report.results}
+
+
+def test_a_layer_cannot_pass_by_doing_nothing():
+    assert "holds NaN" in str(conform(Layer(lambda x, cache: (x * np.nan, None), width=3)))
+    assert "declined: takes no mask" in str(conform(Layer(lambda x, cache: (x, None), width=3)))
+    with pytest.raises(ValueError, match="got attention_mask"):
+        Layer(lambda x, cache, attention_mask=None: (x, None), width=3)
 
 
 def test_right_padding_corrupts_the_cache_of_transformers_qwen3_5_layer_and_not_ours():

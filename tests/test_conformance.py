@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 import unifops
-from unifops_conformance import Outcome, Report, exports, runner, select
+from unifops_conformance import Outcome, Report, conform, exports, runner, select
 
 IMPLEMENTATIONS = {name: {"cpu", "reference"} for name in ("numpy", "torch", "paddle", "mlx", "jax")}
 IMPLEMENTATIONS |= {"onnx": {"reference"}, "array_api_strict": {"reference"}}
@@ -38,6 +38,12 @@ def test_conforms(framework, op):
         assert outcome is not Outcome.UNAVAILABLE or detail.split()[-1] in LACKING[framework], report
 
 
+@pytest.mark.parametrize("op", unifops.OPS)
+def test_a_longer_search_finds_nothing(op):
+    report = conform(framework="numpy", op=op, dtype="float32,bfloat16", case="law/random", examples=40, seed=1)
+    assert report.ok, report
+
+
 def test_checks_have_unique_names():
     assert [name for name, count in Counter(map(str, select(framework="torch"))).items() if count > 1] == []
 
@@ -46,11 +52,12 @@ def test_every_op_meets_every_law_that_can_apply():
     laws = {op: {each.case.family[4:] for each in select(framework="torch", op=op, case="law")} for op in unifops.OPS}
     every = set.union(*laws.values())
     stateless, unpadded = {"donation_changes_nothing", "padding_forms_agree"}, {"nan_in_padding_is_inert"}
-    timeless = stateless | unpadded | {"splitting_is_free", "causality"}
+    timeless = stateless | unpadded | {"splitting_is_free", "causality", "decoding_matches_the_oracle"}
     assert {op: every - met for op, met in laws.items() if met != every} == {
         "attention": stateless | {"splitting_is_free"},
         "apply_rope": stateless | unpadded,
         "fp8_linear": stateless | unpadded,
+        "linear": stateless | unpadded,
         "fp8_fake_quantize": timeless,
         "fp8_quantize": timeless | {"gradients_agree"},
         "fp8_dequantize": timeless | {"gradients_agree"},

@@ -12,9 +12,8 @@ from torch.fx.experimental.proxy_tensor import make_fx
 
 import unifops
 from unifops_conformance import Function, Outcome, conform
-from unifops_conformance.oracle import FORMATS, Padding
+from unifops_conformance.oracle import FORMATS, PADDINGS, Padding
 
-PADDINGS = ("lengths", "mask", "cu_seqlens")
 MUTANTS = {}
 
 
@@ -95,6 +94,18 @@ def only_some_widths_work(right, weight, dilation=1, state=None, **rest):
     _, new_state = right(weight=weight, dilation=dilation, state=state, **rest | {"donate": False})
     kept = weight * (np.arange(weight.shape[1])[::-1] < 4)
     return right(weight=kept.astype(weight.dtype), dilation=dilation, state=state, **rest)[0], new_state
+
+
+@mutant("causal_conv1d", "law/decoding_matches_the_oracle/one_token")
+def decoding_always_activates(right, **arguments):
+    return right(**arguments | {"activation": "silu"} if arguments["x"].shape[1] == 1 else arguments)
+
+
+@mutant("gated_delta", "large/long")
+def state_dropped_between_long_chunks(right, **arguments):
+    gate = arguments["log_decay"].copy()
+    gate[:, 256::256] = -np.inf
+    return right(**arguments | {"log_decay": gate})
 
 
 @mutant("causal_conv1d", "layout/middle_third", "law/strides_do_not_matter/middle_third")

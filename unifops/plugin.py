@@ -88,7 +88,7 @@ class Framework(ABC):
     """An array library, registered under the `unifops.frameworks` entry point group."""
 
     name: str
-    version: str
+    version = "unknown"
     xp: Any
     """Its array API namespace."""
     dtypes: Mapping[str, Any]

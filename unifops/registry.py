@@ -3,6 +3,7 @@
 import functools
 import sys
 import threading
+import warnings
 from collections.abc import Callable
 from importlib.util import find_spec
 from typing import Any
@@ -12,6 +13,7 @@ from unifops.plugin import OPS, Framework, Implementation
 
 _loading = hold_across_fork(threading.RLock())
 _by_module: dict[str, Framework] = {}
+_broken: dict[str, dict[str, Exception]] = {"frameworks": {}, "implementations": {}}
 _by_type: dict[type, Framework] = {}
 _ranked: dict[tuple[str, str, type], tuple[Implementation, ...]] = {}
 
@@ -33,7 +35,19 @@ def load_framework(module: str) -> Framework:
 
 
 def _plugins(wanted: Callable[[str], object]) -> list[Framework]:
-    return [load_framework(module) for module in entry_points("frameworks") if module in _by_module or wanted(module)]
+    modules = (each for each in entry_points("frameworks") if each in _by_module or wanted(each))
+    return [framework for module in modules if (framework := _try("frameworks", module, load_framework))]
+
+
+def _try(group: str, name: str, load: Callable[[str], Any]) -> Any:
+    """One broken plugin must not take the others down with it."""
+    if name not in _broken[group]:
+        try:
+            return load(name)
+        except Exception as error:
+            _broken[group][name] = error
+            warnings.warn(f"unifops: the plugin {name} failed to load: {error!r}", stacklevel=1)
+    return None
 
 
 def frameworks() -> dict[str, Framework]:
@@ -61,7 +75,14 @@ def framework_of(value: object) -> Framework | None:
 @functools.cache
 def _registered() -> list[Implementation]:
     with _loading:
-        return [each for load in entry_points("implementations").values() for each in load()]
+        points = entry_points("implementations")
+        return [each for name in points for each in _try("implementations", name, lambda at: list(points[at]())) or ()]
+
+
+def broken_implementations() -> dict[str, Exception]:
+    """By entry point, what loading it raised."""
+    _registered()
+    return _broken["implementations"]
 
 
 def implementations(op: str, framework: Framework) -> tuple[Implementation, ...]:

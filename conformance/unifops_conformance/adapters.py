@@ -11,17 +11,42 @@ import unifops
 
 from .cases.batches import Batch
 from .cases.catalog import Arguments
+from .comparisons import require
 from .discovery import framework_named
 from .laws import Profile
-from .laws.profiles import PADDINGS
-from .oracle import Array
+from .oracle import PADDINGS, Array
 from .subject import Subject
 from .trial import Trial
 
 _FOLLOWING_TOKENS = 3
 
 
-class Function(Subject):
+class _Adapter(Subject):
+    registered = False
+
+    def __init__(
+        self, op: str, function: Callable[..., Any], framework: str, dtypes: Sequence[str], name: str | None
+    ) -> None:
+        kind, name = type(self).__name__, name or getattr(function, "__name__", "function")
+        if set(name) & set(",*?[/") or name != name.strip():
+            raise ValueError(f"{kind}: name must serve as a filter, so without any of , * ? [ /, got {name!r}")
+        super().__init__(framework_named(framework), name)
+        if isinstance(dtypes, str) or not dtypes or not set(dtypes) <= set(self.dtypes):
+            raise ValueError(f"{kind}: dtypes must be among {self.dtypes}, got {dtypes!r}")
+        self.op, self.dtypes, self._function = op, tuple(dtypes), function
+        self._own = inspect.signature(function).parameters
+
+    def _run(self, *args: Any, **keywords: Any) -> Any:
+        try:
+            return self._function(*args, **keywords)
+        except NotImplementedError as error:
+            raise self._declined(str(error) or "raised NotImplementedError") from error
+
+    def _declined(self, reason: str) -> unifops.DeclinedError:
+        return unifops.DeclinedError(self.op, self.implementation, reason)
+
+
+class Function(_Adapter):
     """A function with the keywords and results of one of the ops. It gets all the cases and laws of that op.
 
     A call is declined if it needs a keyword that the function lacks, or if the function raises NotImplementedError.
@@ -51,10 +76,9 @@ class Function(Subject):
     ) -> None:
         if op not in unifops.OPS:
             raise ValueError(f"Function: op must be one of {', '.join(unifops.OPS)}, got {op!r}")
-        super().__init__(framework_named(framework), name or getattr(function, "__name__", "function"))
-        self.op, self._function, self.dtypes = op, function, self._available(dtypes)
+        super().__init__(op, function, framework, dtypes, name)
         self._validates, self._differentiable, self._reproducible = validates, differentiable, reproducible
-        self._own, signature = inspect.signature(function).parameters, inspect.signature(getattr(unifops, op))
+        signature = inspect.signature(getattr(unifops, op))
         self._defaults = {name: each.default for name, each in signature.parameters.items()}
 
     def profiles(self, of_every_op: Sequence[Profile]) -> list[Profile]:
@@ -67,10 +91,7 @@ class Function(Subject):
     def invoke(self, op: str, arguments: Arguments) -> Any:
         if op != self.op:  # a case may prepare its input with another op
             return getattr(unifops, op)(**arguments)
-        try:
-            return self._function(**self._keywords(arguments))
-        except NotImplementedError as error:
-            raise self._declined(str(error) or "raised NotImplementedError") from error
+        return self._run(**self._keywords(arguments))
 
     def require_refusal(self, op: str, what: str, arguments: Arguments) -> None:
         if not self._validates and op == self.op:
@@ -86,21 +107,14 @@ class Function(Subject):
         return name in self._own or any(each.kind is each.VAR_KEYWORD for each in self._own.values())
 
     def _keywords(self, arguments: Arguments) -> Arguments:
-        """What the case gave, and the op's defaults where the function has none."""
+        """What the case gave, and the op's defaults for whatever else the function names."""
         for name, value in arguments.items():
             default = self._defaults[name]
             # Donation is a permission, which a function may leave unused.
             if not (self._takes(name) or name == "donate" or (type(value) is type(default) and value == default)):
                 raise self._declined(f"takes no {name}")
-        needed = {
-            name: self._defaults[name]
-            for name, each in self._own.items()
-            if each.default is each.empty and name in self._defaults
-        }
-        return needed | {name: value for name, value in arguments.items() if self._takes(name)}
-
-    def _declined(self, reason: str) -> unifops.DeclinedError:
-        return unifops.DeclinedError(self.op, self.implementation, reason)
+        named = {name: default for name, default in self._defaults.items() if name in self._own}
+        return named | {name: value for name, value in arguments.items() if self._takes(name)}
 
 
 @dataclass(frozen=True)
@@ -111,7 +125,7 @@ class _History:
     following: Array
 
 
-class Layer(Subject):
+class Layer(_Adapter):
     """A causal layer with a cache of any kind. It has no oracle, so it is held to the laws that compare it with itself.
 
     Two caches count as equal if they give the next few tokens the same output.
@@ -126,8 +140,6 @@ class Layer(Subject):
         name: Its name in reports; the function's own if omitted.
     """
 
-    op = "layer"
-
     def __init__(
         self,
         forward: Callable[..., tuple[Any, Any]],
@@ -137,16 +149,17 @@ class Layer(Subject):
         dtype: str = "float32",
         name: str | None = None,
     ) -> None:
-        super().__init__(framework_named(framework), name or getattr(forward, "__name__", "layer"))
-        self._forward, self.dtypes = forward, self._available((dtype,))
+        super().__init__("layer", forward, framework, (dtype,), name)
         self._following = np.random.default_rng(0).normal(size=(_FOLLOWING_TOKENS, 1, 1, width)).astype(dtype)
-        self._paddings = tuple(form for form in PADDINGS if form in inspect.signature(forward).parameters)
+        self._paddings, self._cache = tuple(form for form in PADDINGS if form in self._own), None
+        if not self._paddings and (others := list(self._own)[2:]):
+            raise ValueError(f"Layer: padding must come as mask, lengths or cu_seqlens, got {', '.join(others)}")
 
     def profiles(self, of_every_op: Sequence[Profile]) -> list[Profile]:
         def draw(trial: Trial, batch: Batch) -> Arguments:
             return {"x": trial.normal(*batch.shape, self._following.shape[-1])}
 
-        return [Profile(self.op, draw, ("x",), (), ("out", "cache"), "cache", self._paddings, splits=True)]
+        return [Profile(self.op, draw, ("x",), (), ("out", "cache"), "cache", self._paddings or ("mask",), splits=True)]
 
     def reproducible(self, op: str) -> bool:
         return False
@@ -159,11 +172,18 @@ class Layer(Subject):
         self._cache = None
         outputs = [self._step(each) for each in (*calls, *({"x": x.repeat(rows, 0)} for x in self._following))]
         following = np.concatenate(outputs[len(calls) :], axis=1)
+        # With no oracle, a layer that always gave NaN, or always the same, would agree with itself.
+        values = following.astype(np.float64)
+        require(np.isfinite(values).all(), "the output for the tokens that follow holds NaN or an infinity")
+        require(np.ptp(values, axis=1).any(), "the output is the same for different tokens")
         return (outputs[len(calls) - 1], _History(calls, following)), arguments
 
     def invoke(self, op: str, arguments: Arguments) -> Any:
-        padding = {form: arguments.get(form) for form in self._paddings}
-        out, self._cache = self._forward(arguments["x"], self._cache, **padding)
+        if "mask" in arguments and not self._paddings:
+            raise self._declined("takes no mask, lengths or cu_seqlens")
+        result = self._run(arguments["x"], self._cache, **{form: arguments.get(form) for form in self._paddings})
+        require(isinstance(result, tuple) and len(result) == 2, "expected a tuple (out, cache)")
+        out, self._cache = result
         return out
 
     def _step(self, arguments: Arguments) -> Any:

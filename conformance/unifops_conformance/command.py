@@ -5,9 +5,14 @@ import os
 import sys
 from collections import Counter
 from collections.abc import Callable
+from contextlib import closing, suppress
 from pathlib import Path
+from typing import TYPE_CHECKING
 
-from .filters import add_filters, chosen_filters, names, narrow
+from .filters import add_filters, chosen_filters, names
+
+if TYPE_CHECKING:
+    from .runner import Check, Result
 
 _DEEP_EXAMPLES = 100
 _MOST_DEFAULT_JOBS = 8  # each holds every framework in memory
@@ -57,57 +62,56 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    """Return 0 if something passed and nothing failed, 2 if a filter matched nothing, and 1 otherwise."""
+    """Return 0 if something passed and nothing failed, 2 if a filter matched nothing, 130 if interrupted, or else 1."""
     # Imported late: every `unifops` command loads this module to build its help.
-    from tqdm import tqdm
-
-    import unifops
-
     from . import discovery, exports, runner
     from .report import Report
     from .trial import Effort
-    from .workers import run_in_workers
 
     filters = chosen_filters(arguments)
     examples = arguments.examples or (_DEEP_EXAMPLES if arguments.deep else Effort.examples)
     effort, frameworks = Effort(examples, arguments.seed, arguments.choices), filters.get("framework", ())
     missing = {} if arguments.subject else discovery.installed(frameworks).missing
     try:
-        found = [(each, place) for place in arguments.subject or () for each in discovery.subjects_at(place)]
-        found = found or [(each, None) for each in runner.bindings(frameworks)]
-        checks = narrow((check for each, place in found for check in runner.checks_of(each, effort, place)), filters)
+        adapters = [(each, place) for place in arguments.subject or () for each in discovery.subjects_at(place)]
+        checks = runner.matrix(adapters or [(each, None) for each in runner.bindings(frameworks)], effort, filters)
     except LookupError as error:
-        print(
-            f"unifops conform: {error}",
-            *(f"{module} {why}" for module, why in missing.items()),
-            sep="\n  ",
-            file=sys.stderr,
-        )
+        reasons = (f"{module} {why}" for module, why in missing.items())
+        print(f"unifops conform: {error}", *reasons, sep="\n  ", file=sys.stderr)
         return 2
 
     offered = {name for check in checks for name in (check.subject.framework.name, check.subject.implementation)}
     if absent := [name for name in arguments.require if name not in offered]:
-        report = Report([], missing, required=absent)
+        report = Report([], discovery.installed().missing, required=absent)
     else:
         kept = checks if arguments.deep or "case" in filters else runner.sampled(checks, effort.seed)
         left_out = Counter(str(check.subject) for check in checks) - Counter(str(check.subject) for check in kept)
-        jobs = min(unifops.get_num_threads(), _MOST_DEFAULT_JOBS) if arguments.jobs is None else arguments.jobs
-        running = run_in_workers(kept, min(jobs, len(kept)), arguments.timeout) if jobs else map(runner.Check.run, kept)
-        results, failed = [], 0
-        with tqdm(running, total=len(kept), unit="check", leave=False, mininterval=_progress_interval()) as progress:
-            for result in progress:
-                results.append(result)
-                failed += result.outcome is runner.Outcome.FAILED
-                progress.set_postfix_str(f"{result.check.subject}, {failed} failed", refresh=False)
-        report = Report(results, missing, left_out, arguments.require)
+        results = _results(kept, arguments.jobs, arguments.timeout)
+        report = Report(results, missing, left_out, arguments.require, unreached=len(kept) - len(results))
 
     print(report)
     for kind in _EXPORTS:
         if path := getattr(arguments, kind):
             path.write_text(getattr(exports, f"as_{kind}")(report), encoding="utf-8")
-    return int(not report.ok)
+    return 130 if report.unreached else int(not report.ok)
 
 
-def _progress_interval() -> float:
-    """In a log, every update stays."""
-    return 0.1 if sys.stderr.isatty() else 15
+def _results(checks: list["Check"], jobs: int | None, patience: int) -> list["Result"]:
+    """All of them, or those that came before Ctrl-C."""
+    from tqdm import tqdm
+
+    import unifops
+
+    from .runner import Outcome
+    from .workers import run_in_workers
+
+    jobs = min(unifops.get_num_threads(), _MOST_DEFAULT_JOBS) if jobs is None else jobs
+    running = run_in_workers(checks, min(jobs, len(checks)), patience) if jobs else (check.run() for check in checks)
+    results, failed, interval = [], 0, 0.1 if sys.stderr.isatty() else 15  # in a log, every update stays
+    progress = tqdm(running, total=len(checks), unit="check", leave=False, mininterval=interval, delay=interval)
+    with suppress(KeyboardInterrupt), closing(running), progress:
+        for result in progress:
+            results.append(result)
+            failed += result.outcome is Outcome.FAILED
+            progress.set_postfix_str(f"{result.check.subject}, {failed} failed", refresh=False)
+    return results

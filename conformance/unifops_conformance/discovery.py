@@ -1,20 +1,21 @@
 """Finds the frameworks and the adapters that a run is about."""
 
-import pkgutil
+import functools
+import runpy
 import sys
 from collections.abc import Collection
 from importlib import import_module
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from unifops.plugin import Framework
-from unifops.registry import entry_points, load_framework
+from unifops.registry import broken_implementations, entry_points, load_framework
 
 from .subject import Subject
 
 
 class Installed(NamedTuple):
-    """The frameworks by name, and by module the reason why each of the others is unavailable."""
+    """The frameworks by name, and by entry point the reason why each other plugin is unavailable."""
 
     frameworks: dict[str, Framework]
     missing: dict[str, str]
@@ -34,6 +35,7 @@ def installed(wanted: Collection[str] = ()) -> Installed:
             found.frameworks[framework.name] = framework
         if wanted and found.frameworks.keys() >= set(wanted):
             break
+    found.missing.update((name, f"failed to load: {error!r}") for name, error in broken_implementations().items())
     return found
 
 
@@ -44,19 +46,19 @@ def framework_named(name: str) -> Framework:
     return frameworks[name]
 
 
+@functools.cache
 def subjects_at(place: str) -> list[Subject]:
     """The subject, or the list of them, at ``module:name`` or ``path/to/file.py:name``."""
     location, _, name = place.rpartition(":")
-    file = Path(location)
-    folder, module = (file.parent, file.stem) if file.suffix == ".py" else (Path(), location)
-    sys.path.insert(0, str(folder.resolve()))  # as running a script does
-    if not (module and name):
+    if not (location and name):
         raise LookupError(f"--subject must be module:name or file.py:name, got {place}")
+    is_file = location.endswith(".py")
+    sys.path.insert(0, str(Path(location).resolve().parent if is_file else Path.cwd()))  # as running a script does
     try:
-        found = pkgutil.resolve_name(f"{module}:{name}")
-    except (ImportError, AttributeError, ValueError) as error:
-        raise LookupError(f"--subject {place}: {error}") from error
-    subjects = list(found) if isinstance(found, list | tuple) else [found]
+        found = (runpy.run_path(location) if is_file else vars(import_module(location))).get(name)
+    except (ImportError, OSError, SystemExit) as error:
+        raise LookupError(f"--subject {place}: {error!r}") from error
+    subjects: list[Any] = list(found) if isinstance(found, list | tuple) else [found]
     if not (subjects and all(isinstance(each, Subject) for each in subjects)):
         raise LookupError(
             f"--subject {place} must be a Function, a Layer or a list of them, got {type(found).__name__}"

@@ -63,6 +63,8 @@ def as_junit(report: Report) -> str:
         add("frameworks", module, "skipped", f"unavailable: {module} {reason}")
     for name in report.unmet:
         add("required", name, "failure", f"nothing passed on {name}")
+    if report.unreached:
+        add("run", "finished", "error", f"interrupted with {report.unreached} checks to go")
     for attribute, path in (("tests", "*"), ("failures", "*/failure"), ("skipped", "*/skipped"), ("errors", "*/error")):
         suite.set(attribute, str(len(suite.findall(path))))
     ElementTree.indent(suites)

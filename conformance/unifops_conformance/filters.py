@@ -7,6 +7,7 @@ from typing import Protocol, TypeVar
 
 Filters = Mapping[str, Sequence[str]]
 
+_MOST_LISTED = 20
 _EXAMPLES = {
     "op": "gated_delta",
     "framework": "numpy,torch",
@@ -49,8 +50,12 @@ def narrow(items: Iterable[Item], filters: Filters) -> list[Item]:
     Raises:
         LookupError: A pattern selects nothing, so that a typing error or a missing framework cannot pass for success.
     """
-    kept = list(items)
+    kept = everything = list(items)
     for label, patterns in filters.items():
+        known = dict.fromkeys(item.labels[label] for item in everything)
+        if unknown := [pattern for pattern in patterns if not any(fits(name, pattern) for name in known)]:
+            advice = f"; there are {', '.join(known)}" if 0 < len(known) <= _MOST_LISTED else ""
+            raise LookupError(f"nothing matches --{label} {','.join(unknown)}{advice}")
         kept = [item for item in kept if any(fits(item.labels[label], pattern) for pattern in patterns)]
     idle = [
         f"--{label} {pattern}"

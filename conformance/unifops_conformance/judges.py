@@ -8,10 +8,8 @@ import numpy as np
 
 from . import oracle
 from .comparisons import require, require_close, require_form, require_identical, require_within
-from .oracle import Array, KVCache, Padding
+from .oracle import PADDINGS, Array, KVCache, Padding
 from .tolerances import TOLERANCES
-
-_PADDING = ("lengths", "mask", "cu_seqlens")
 
 
 def judge(op: str, result: Any, arguments: dict[str, Any]) -> None:
@@ -31,7 +29,7 @@ def _gated_delta(result: tuple[Array, Array], q: Array, **options: Any) -> None:
     state_dtype = oracle.accumulator(q.dtype)
     _output("gated_delta", result[0], out, q, options)
     require_close("state", result[1], state, state_dtype, TOLERANCES["gated_delta"])
-    for n, _, tokens in Padding(q.shape, **_only(options, *_PADDING)).sequences:
+    for n, _, tokens in Padding(q.shape, **_only(options, *PADDINGS)).sequences:
         if not tokens.size:
             require_identical(f"idle state[{n}]", result[1][n], state[n].astype(state_dtype))
 
@@ -56,7 +54,7 @@ def _rope_attention(
 ) -> None:
     out, returned = result
     require(isinstance(returned, KVCache), "the cache is not a unifops.KVCache")
-    expected = oracle.append_to_cache(k, v, rope, cache=cache, **_only(options, "positions", *_PADDING))
+    expected = oracle.append_to_cache(k, v, rope, cache=cache, **_only(options, "positions", *PADDINGS))
     capacity = (returned if grow or cache is None else cache).keys.shape[2]
     for name, stored, new in (("keys", returned.keys, k), ("values", returned.values, v)):
         require_form(f"cache.{name}", stored, (len(expected.lengths), new.shape[2], capacity, new.shape[3]), new.dtype)
@@ -84,7 +82,7 @@ def _counts(name: str, actual: Array | None, expected: Array | None) -> None:
 
 def _output(op: str, out: Array, expected: Array, first: Array, options: dict[str, Any]) -> None:
     require_close("out", out, expected, first.dtype, TOLERANCES[op])
-    if padding := _only(options, *_PADDING):
+    if padding := _only(options, *PADDINGS):
         padded = Padding(out.shape, **padding).padded
         require_within("out[padding]", out[padded], expected[padded], 0.0)
 

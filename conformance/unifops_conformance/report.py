@@ -28,12 +28,14 @@ class Report:
         missing: Why each absent framework is unavailable.
         left_out: By subject, the checks that sampling skipped.
         required: Frameworks and implementations on which something must pass.
+        unreached: How many checks an interruption left undone.
     """
 
     results: Sequence[Result]
     missing: Mapping[str, str] = field(default_factory=dict)
     left_out: Mapping[str, int] = field(default_factory=dict)
     required: Sequence[str] = ()
+    unreached: int = 0
 
     @property
     def totals(self) -> Counter[Outcome]:
@@ -52,7 +54,7 @@ class Report:
     @property
     def ok(self) -> bool:
         """Whether something passed, and nothing failed or was required in vain."""
-        return bool(self.totals[Outcome.PASSED]) and not (self.failures or self.unmet)
+        return bool(self.totals[Outcome.PASSED]) and not (self.failures or self.unmet or self.unreached)
 
     def cells(self) -> dict[str, dict[str, list[Result]]]:
         """The results by subject and op."""
@@ -64,6 +66,7 @@ class Report:
     def __repr__(self) -> str:
         totals = self.totals
         summary = ", ".join(f"{totals[outcome]} {outcome.value}" for outcome in Outcome)
+        summary += f"; interrupted with {self.unreached} to go" if self.unreached else ""
         unmet = [f"FAILED --require {name}: nothing passed on it" for name in self.unmet]
         sections = [*self._failures(), self._table(), "\n".join(self._reasons()), *unmet, summary]
         return printable_lines("\n\n".join(filter(None, sections)))
@@ -83,6 +86,8 @@ class Report:
 
     def _table(self) -> str:
         ops = list(dict.fromkeys(result.check.case.op for result in self.results))
+        if not ops:
+            return ""
         rows = [["passed/checks", *(_HEADINGS.get(op, op) for op in ops)]]
         rows += ([subject, *(_cell(by_op.get(op, ())) for op in ops)] for subject, by_op in self.cells().items())
         widths = [max(map(len, column)) for column in zip(*rows, strict=True)]

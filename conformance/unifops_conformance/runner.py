@@ -5,6 +5,7 @@ import shlex
 import time
 import traceback
 import unittest
+from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, field
@@ -20,11 +21,13 @@ from . import filters
 from .cases import CASES, Case
 from .comparisons import MismatchError
 from .discovery import installed
-from .laws import GRADIENTS, PROFILES, SEARCH, cases_of_laws
+from .laws import GRADIENTS, PROFILES, REFUSALS, SEARCH, cases_of_laws
 from .laws.search import CounterexampleError
 from .subject import Subject, UnavailableError
 from .trial import Effort, Trial
 from .understudy import Understudy
+
+Patterns = str | Sequence[str]
 
 _SECONDS_PER_SAMPLE = 1.0  # of compiling, for each op and dtype
 
@@ -85,7 +88,7 @@ class Check:
     @property
     def _deserves_an_understudy(self) -> bool:
         """Not where the whole case is likely to be declined, or the reference is slow."""
-        whole = self.dtype == "float64" or self.case.family in (GRADIENTS, SEARCH)
+        whole = self.dtype == "float64" or self.case.family in (GRADIENTS, REFUSALS, SEARCH)
         return self.case.op in unifops.OPS and not (whole or self.subject.framework.compile_seconds)
 
     def _trial(self, subject: Subject) -> Trial:
@@ -96,7 +99,7 @@ class Check:
         try:
             with self.subject.framework.with_float64() if needs_float64 else nullcontext():
                 self.case.body(trial)
-        except Exception as error:  # a crash fails this check and must not hide the others
+        except (Exception, SystemExit) as error:  # a crash fails this check and must not hide the others
             return _verdict(error, self.case.law)
         return Verdict(Outcome.PASSED)
 
@@ -118,14 +121,16 @@ class Result(NamedTuple):
         return self.verdict.outcome
 
     def command(self) -> str:
-        """The command that repeats this check alone."""
+        """The command that repeats this check alone, or the call for an adapter that was given in Python."""
         check, effort, choices = self.check, self.check.effort, self.verdict.choices
-        unnamed = None if type(check.subject) is Subject else "MODULE:NAME"
-        options = {"subject": check.place or unnamed, **check.labels, "seed": effort.seed}
+        options: dict[str, object] = {"subject": check.place, **check.labels, "seed": effort.seed}
         if check.case.name == SEARCH:
-            options |= {"choices": ",".join(map(str, choices))} if choices else {"examples": effort.examples}
-        words = (word for name, value in options.items() if value for word in (f"--{name}", str(value)))
-        return shlex.join(["unifops", "conform", *words])
+            options |= {"choices": choices} if choices else {"examples": effort.examples}
+        given = {name: value for name, value in options.items() if value}
+        if not (check.subject.registered or check.place):
+            return f"conform(subject, {', '.join(f'{name}={value!r}' for name, value in given.items())})"
+        given |= {"choices": ",".join(map(str, choices))} if choices else {}
+        return shlex.join(["unifops", "conform", *(str(word) for name in given for word in (f"--{name}", given[name]))])
 
     def complaint(self) -> str:
         return f"law: {self.verdict.law}\n{self.verdict.detail}\nrerun: {self.command()}"
@@ -161,30 +166,44 @@ def checks_of(subject: Subject, effort: Effort, place: str | None = None) -> Ite
             yield from (Check(case, subject, dtype, effort, place) for case in cases if dtype in case.dtypes)
 
 
-def select(
-    *subjects: Subject, examples: int = Effort.examples, seed: int = 0, **labels: str | Sequence[str]
-) -> list[Check]:
-    """The checks of some adapters, or else of all that is installed.
+def matrix(subjects: Iterable[tuple[Subject, str | None]], effort: Effort, wanted: filters.Filters) -> list[Check]:
+    """The checks that the filters select, for subjects and the places that they came from."""
+    checks = [check for subject, place in subjects for check in checks_of(subject, effort, place)]
+    for name, count in Counter(map(str, checks)).most_common(1):
+        if count > 1:
+            raise LookupError(f"two subjects have the check {name}; give each adapter its own name=")
+    return filters.narrow(checks, wanted)
 
-    Args:
-        subjects: ``Function`` and ``Layer`` adapters.
-        examples: Calls that Hypothesis tries in each search.
-        seed: Draws other numbers.
-        labels: For any of op, framework, implementation, dtype and case, a name or glob pattern, or a list of them.
+
+def select(
+    *subjects: Subject,
+    op: Patterns = (),
+    framework: Patterns = (),
+    implementation: Patterns = (),
+    dtype: Patterns = (),
+    case: Patterns = (),
+    examples: int = Effort.examples,
+    seed: int = 0,
+    choices: tuple[int, ...] = (),
+) -> list[Check]:
+    """The checks of some ``Function`` and ``Layer`` adapters, or else of all that is installed.
+
+    The keywords are the command's options. A filter is a name or glob pattern, or a list of them.
 
     Raises:
         LookupError: A pattern selects nothing.
     """
-    wanted = {label: filters.names(each) if isinstance(each, str) else each for label, each in labels.items()}
+    labels = {"op": op, "framework": framework, "implementation": implementation, "dtype": dtype, "case": case}
+    wanted = {label: filters.names(each) if isinstance(each, str) else each for label, each in labels.items() if each}
     chosen = subjects or bindings(wanted.get("framework", ()))
-    return filters.narrow((check for each in chosen for check in checks_of(each, Effort(examples, seed))), wanted)
+    return matrix(((each, None) for each in chosen), Effort(examples, seed, choices), wanted)
 
 
 def sampled(checks: Iterable[Check], seed: int) -> list[Check]:
     """Thin out the reference where it is compiled for every call. It is the same code on every framework."""
     kept: list[Check] = []
     for (subject, _, dtype), group in groupby(checks, lambda check: (check.subject, check.case.op, check.dtype)):
-        cell, seconds = list(group), subject.framework.compile_seconds * (type(subject) is Subject)
+        cell, seconds = list(group), subject.framework.compile_seconds * subject.registered
         if seconds and subject.implementation == "reference":
             cell = [check for check in cell if check.case.name != SEARCH]
             order = np.random.default_rng([seed, len(kept)]).permutation(len(cell))

@@ -1,6 +1,7 @@
 """The thing under test: one implementation on one framework, called with NumPy arrays and answering in them."""
 
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from copy import deepcopy
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -22,6 +23,13 @@ if TYPE_CHECKING:
 class UnavailableError(Exception):
     """The framework cannot express a case's input."""
 
+
+_PAIRS = {
+    "causal_conv1d": "out, state",
+    "gated_delta": "out, state",
+    "fp8_quantize": "codes, scales",
+    "rope_attention": "out, cache",
+}
 
 NOT_RUN = unifops.DeclinedError, UnavailableError
 
@@ -46,6 +54,9 @@ def map_arrays(function: Callable[[Array], Any], argument: Any) -> Any:
 
 
 class Subject:
+    registered = True
+    """Whether it is an implementation that unifops dispatches to, and not an adapter."""
+
     def __init__(self, framework: Framework, implementation: str) -> None:
         self.framework, self.implementation = framework, implementation
         with framework.with_float64():
@@ -65,9 +76,11 @@ class Subject:
     def shares_memory(self) -> bool:
         """Whether the op is handed the very memory that a case laid out, and not a copy."""
         array = np.zeros(2, np.float32)[1:]
-        sent = self.framework.from_numpy(array)
-        array += 1
-        return not self.framework.compile_seconds and bool(self.framework.to_numpy(sent).any())
+        with suppress(Exception):  # every check will show the error
+            sent = self.framework.from_numpy(array)
+            array += 1
+            return not self.framework.compile_seconds and bool(self.framework.to_numpy(sent).any())
+        return False
 
     @property
     def has_strides(self) -> bool:
@@ -109,6 +122,9 @@ class Subject:
             with under_law("No argument is modified."):
                 for name, original in kept.items():
                     self._require_unmodified(name, sent[name], original)
+        if names := _PAIRS.get(op):
+            is_pair = type(result) is tuple and len(result) == 2
+            require(is_pair, f"got {type(result).__name__}, expected a tuple ({names})")
         return self.fetch(result), originals
 
     def send(self, argument: Any) -> Any:
@@ -151,11 +167,6 @@ class Subject:
     def _registered(self, op: str) -> list[Implementation]:
         known = unifops.implementations(op, self.framework) if op in unifops.OPS else ()
         return [each for each in known if each.name == self.implementation]
-
-    def _available(self, dtypes: tuple[str, ...]) -> tuple[str, ...]:
-        if isinstance(dtypes, str) or not dtypes or not set(dtypes) <= set(self.dtypes):
-            raise ValueError(f"{type(self).__name__}: dtypes must be among {self.dtypes}, got {dtypes!r}")
-        return tuple(dtypes)
 
     def _refusal(self, op: str, what: str, arguments: dict[str, Any]) -> Exception:
         with under_law("Bad input raises ValueError or TypeError before anything is written."):

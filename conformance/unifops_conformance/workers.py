@@ -5,7 +5,10 @@ import functools
 import multiprocessing
 import os
 import queue
-from collections.abc import Iterator, Sequence
+import signal
+import threading
+import time
+from collections.abc import Generator, Sequence
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
 from dataclasses import replace
@@ -34,11 +37,23 @@ def _run_here(place: str | None, framework: str, name: str, effort: Effort, pati
         faulthandler.cancel_dump_traceback_later()
 
 
+def _start_here() -> None:
+    faulthandler.enable()
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
+    threading.Thread(target=_outlive_no_parent, daemon=True).start()
+
+
+def _outlive_no_parent() -> None:
+    if parent := multiprocessing.parent_process():
+        parent.join()
+        os._exit(1)
+
+
 def _new_worker() -> ProcessPoolExecutor:
-    return ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
+    return ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), _start_here)
 
 
-def run_in_workers(checks: Sequence[Check], jobs: int, patience: float) -> Iterator[Result]:
+def run_in_workers(checks: Sequence[Check], jobs: int, patience: float) -> Generator[Result]:
     """The results, in order. A check may take ``patience`` seconds."""
     for name, value in _POLITE.items():
         os.environ.setdefault(name, value)
@@ -47,13 +62,14 @@ def run_in_workers(checks: Sequence[Check], jobs: int, patience: float) -> Itera
         idle.put(_new_worker())
 
     def run(check: Check) -> Result:
-        worker = idle.get()
+        worker, started = idle.get(), time.monotonic()
         try:
             task = check.place, check.subject.framework.name, str(check), check.effort, patience
             return Result(check, worker.submit(_run_here, *task).result())
         except BrokenProcessPool:
             worker = _new_worker()
-            detail = f"the process crashed, or hung for {patience:g} seconds; --jobs 0 runs it under a debugger"
+            fate = "crashed" if time.monotonic() - started < patience else f"hung for {patience:g} seconds"
+            detail = f"the process {fate}, and wrote its stack to stderr; with --jobs 0 a debugger can watch it"
             return Result(check, Verdict(Outcome.FAILED, detail, check.case.law))
         finally:
             idle.put(worker)

@@ -45,7 +45,7 @@ def without(trial: Trial, omitted: list[str]) -> None:
     trial(**{name: value for name, value in draw(trial).items() if name not in omitted})
 
 
-@case({width: width for width in (1, 2, 3, 4, 5, 8)})
+@case({width: width for width in (1, 2, 3, 4, 5, 8, 9)})
 def width(trial: Trial, width: int) -> None:
     for time in (*range(width + 1), 21):
         trial(**draw(trial, Batch(2, time), width=width))

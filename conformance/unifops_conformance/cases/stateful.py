@@ -10,6 +10,11 @@ from .catalog import Arguments, Catalog
 from .layouts import LAYOUTS, Layout, lay_out
 
 _FORMS = {"none": PLAIN, "lengths": RAGGED, "mask": HOLES, "packed": PACKED}
+_LARGE = {
+    "long": Batch(1, 1100),
+    "many_rows": Batch(70, 2),
+    "many_sequences": Batch(1, 140, cu_seqlens=np.cumsum(np.arange(71) % 4)),
+}
 
 
 def add_stateful_cases(case: Catalog, draw: Callable[[Trial, Batch], Arguments], *, carry: str, content: str) -> None:
@@ -40,6 +45,10 @@ def add_stateful_cases(case: Catalog, draw: Callable[[Trial, Batch], Arguments],
     def layout(trial: Trial, layout: Layout) -> None:
         for batch, donate in ((PLAIN, False), (RAGGED, False), (HOLES, False), (RAGGED, True)):
             trial(**lay_out(draw(trial, batch), layout), donate=donate)
+
+    @case(_LARGE, dtypes=("float32",))
+    def large(trial: Trial, batch: Batch) -> None:
+        trial(**draw(trial, batch))
 
     @case({"rows": Batch(3, 9), "packed": Batch(1, 20, cu_seqlens=[0, 5, 12, 20])})
     def nan_stays_in_its_sequence(trial: Trial, batch: Batch) -> None:

@@ -12,7 +12,7 @@ from .profiles import PROFILES, Profile
 from .search import search
 from .statute import LAWS
 
-SEARCH, GRADIENTS = "law/random", "law/gradients_agree"
+SEARCH, GRADIENTS, REFUSALS = "law/random", "law/gradients_agree", "law/bad_input_is_refused"
 
 
 def cases_of_laws(profile: Profile, subject: Subject) -> list[Case]:
@@ -22,4 +22,4 @@ def cases_of_laws(profile: Profile, subject: Subject) -> list[Case]:
     return [*fixed, Case(profile.op, SEARCH, partial(search, searched), FLOATS)]
 
 
-__all__ = ["GRADIENTS", "PROFILES", "SEARCH", "Profile", "cases_of_laws"]
+__all__ = ["GRADIENTS", "PROFILES", "REFUSALS", "SEARCH", "Profile", "cases_of_laws"]

@@ -1,10 +1,11 @@
 """Time runs one way, and may be cut anywhere."""
 
 from dataclasses import replace
+from operator import itemgetter
 
 import numpy as np
 
-from ..cases.batches import Batch
+from ..subject import map_arrays
 from ..trial import Trial
 from .profiles import Profile
 from .sample import Sample, Seen
@@ -39,11 +40,11 @@ def causality(trial: Trial, profile: Profile, later_tokens: str) -> None:
     rows, time = len(sample.stops), int(sample.stops[0])
     whole = sample.run("none")
     for kept in sorted({1, time // 2, time - 1}):
-        prefix = replace(sample, stops=np.full(rows, kept))
         if later_tokens == "removed":
-            seen = prefix.run("none")
-        else:  # to a constant, which the op is not told is padding
-            filled = prefix.placed(Batch(rows, time, mask=np.tile(np.arange(time) < kept, (rows, 1))), 0.25)
-            seen = sample.changed(**{name: filled[name] for name in sample.token_names}).run("none")
+            seen = replace(sample, stops=np.full(rows, kept)).run("none")
+        else:  # to copies of earlier ones, which are as valid
+            reordered = itemgetter(np.s_[:, [*range(kept), *range(time - kept)]])
+            changes = {name: map_arrays(reordered, sample.arguments[name]) for name in sample.token_names}
+            seen = sample.changed(**changes).run("none")
         before, after = (Seen([{"out": part["out"][:kept]} for part in each.sequences]) for each in (whole, seen))
         sample.require_same(after, before)

@@ -14,10 +14,10 @@ from .. import oracle
 from ..cases import attention, conv, delta, fp8, linear, rope, rope_attention
 from ..cases.batches import Batch
 from ..cases.catalog import Arguments
+from ..oracle import PADDINGS
 from ..oracle.fp8 import Block
 from ..trial import Trial
 
-PADDINGS = ("mask", "lengths", "cu_seqlens")
 _SIZES = (19, 1, 2, 7, 16, 24, 33, 64, 96, 128, 130)
 
 

@@ -48,7 +48,8 @@ class Sample:
     def draw(
         cls, trial: Trial, profile: Profile, *, ragged: bool, times: Sequence[int] = (9, 1, 2, 5, 17, 70, 150)
     ) -> "Sample":
-        rows, time = trial.choose("rows", 4, 1, 2), trial.choose("time", *times)
+        time = trial.choose("time", *times)
+        rows = trial.choose("rows", 4, 1, 2, 11 if time < 20 else 3)
         stops, margin = np.full(rows, time), 0
         if ragged and profile.paddings:
             shares = trial.choose("real share of each row", (0.6, 1, 0, 0.1), (1, 0.3), (0.9, 0.5, 0.7), (1,))
@@ -117,7 +118,7 @@ class Sample:
             returned = trial(**arguments)
         else:
             returned, _ = trial.subject.call(profile.op, arguments)
-        results = dict(zip(profile.results, returned if len(profile.results) > 1 else [returned], strict=True))
+        results = dict(zip(profile.results, returned if profile.results[1:] else [returned], strict=True))
         if profile.per_token:
             shape = results["out"].shape
             require(shape[:2] == batch.shape, f"out has shape {shape}, expected it to start with {batch.shape}")

@@ -1,6 +1,7 @@
 """Results and gradients are those of the float64 oracle."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -20,6 +21,7 @@ from .statute import law, placings
 
 _STEP = 1e-5  # of a central difference, whose error is then about 1e-9 of the loss
 _ELEMENTS_TRIED = 3
+_DECODE_MIXES = 12
 
 
 @law(lambda profile, subject: placings(profile, "lengths", "holes", "packed") if profile.op in unifops.OPS else [])
@@ -27,6 +29,18 @@ def matches_the_oracle(trial: Trial, profile: Profile, placing: str) -> None:
     """The result is the float64 oracle's, within the op's tolerance."""
     sample = Sample.draw(trial, profile, ragged=True)
     trial(**sample.placed(sample.batch(placing), np.nan))
+
+
+@law(lambda profile, subject: ["one_token"] if profile.per_token and profile.op in unifops.OPS else [])
+def decoding_matches_the_oracle(trial: Trial, profile: Profile, variant: str) -> None:
+    """One token per row, which often has a path of its own, is the oracle's under any mix of options."""
+
+    def at_random(name: str, options: Sequence[Any]) -> Any:
+        return options[int(trial.random.integers(len(options)))]
+
+    for _ in range(1 if trial.chooser else _DECODE_MIXES):
+        mixing = replace(trial, chooser=trial.chooser or at_random)
+        trial(**Sample.draw(mixing, profile, ragged=False, times=(1,)).arguments)
 
 
 def _inputs(profile: Profile, arguments: Arguments) -> dict[str, Array]:

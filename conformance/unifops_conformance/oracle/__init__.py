@@ -9,11 +9,12 @@ from .conv import causal_conv1d
 from .delta import gated_delta
 from .dtypes import Array, accumulator
 from .fp8 import FORMATS, fp8_dequantize, fp8_fake_quantize, fp8_linear, fp8_quantize, linear, pack_ue8m0, unpack_ue8m0
-from .padding import Padding
+from .padding import PADDINGS, Padding
 from .rope import Rope, RopeTable, apply_rope
 
 __all__ = [
     "FORMATS",
+    "PADDINGS",
     "Array",
     "KVCache",
     "Padding",

@@ -9,6 +9,8 @@ from numpy.typing import ArrayLike
 
 from .dtypes import Array
 
+PADDINGS = ("lengths", "mask", "cu_seqlens")
+
 
 class Sequence(NamedTuple):
     """Where one sequence's real tokens lie in a batch."""

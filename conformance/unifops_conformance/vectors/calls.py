@@ -9,7 +9,7 @@ from unifops.registry import framework_of
 
 from .. import judges, oracle
 from ..comparisons import require
-from ..oracle import FORMATS, Array, KVCache, Padding, Rope, RopeTable
+from ..oracle import FORMATS, PADDINGS, Array, KVCache, Padding, Rope, RopeTable
 from ..oracle.rope import rotate
 from ..subject import Subject
 from .files import Tensors
@@ -35,7 +35,6 @@ OPTIONS: dict[str, dict[str, Any]] = {
 }
 
 _INDICES = ("lengths", "cu_seqlens", "positions", "cache.lengths", "cache.offsets")
-_PADDING = ("lengths", "mask", "cu_seqlens")
 
 
 @dataclass(frozen=True)
@@ -60,7 +59,7 @@ class Call:
 
     @property
     def padding(self) -> Tensors:
-        return {name: self.inputs[name] for name in _PADDING if name in self.inputs}
+        return {name: self.inputs[name] for name in PADDINGS if name in self.inputs}
 
     @property
     def first(self) -> Array:
@@ -137,7 +136,7 @@ def _angles(rope: Rope, given: dict[str, Any]) -> Tensors:
     x = given["q" if "q" in given else "x"]
     units = np.broadcast_to(np.repeat([1.0, 0.0], rope.dim // 2), (*x.shape[:2], 1, rope.dim))
     halves = Rope(rope.dim, rope.base, scaling=rope.scaling)
-    batch = Padding(x.shape, **{name: given.get(name) for name in _PADDING})
+    batch = Padding(x.shape, **{name: given.get(name) for name in PADDINGS})
     starts = np.zeros(len(batch.sequences), int) + given.get("cache.lengths", 0) + given.get("cache.offsets", 0)
     turned = batch.run(lambda s: rotate(units, s, halves, given.get("positions"), starts[s.number]), (1, rope.dim))
     cos, sin = np.split(turned[:, :, 0].astype(oracle.accumulator(x.dtype)), 2, axis=-1)

@@ -47,7 +47,8 @@ class Report:
         kinds: defaultdict[object, list[Verdict]] = defaultdict(list)
         for verdict in self.failures:
             op = None if verdict.outcome is Outcome.MISSING else verdict.vector.op
-            kinds[verdict.outcome, op, bool(verdict.mixups)].append(verdict)
+            file = verdict.vector.name if verdict.outcome is Outcome.UNREADABLE else None  # each has its own cause
+            kinds[verdict.outcome, op, file, bool(verdict.mixups)].append(verdict)
         for alike in list(kinds.values())[:_FAILURES_SHOWN]:
             shown = max(alike, key=lambda verdict: len(verdict.mixups))
             more = f" (and {len(alike) - 1} more like it)" if alike[1:] else ""
