@@ -7,7 +7,23 @@ from typing import NamedTuple
 from llvmlite import ir
 
 from unifops.cpu.frames import KINDS
-from unifops.cpu.kernels.native import F16, F32, F64, I8, I16, I32, Scalar, Vec, constant, read
+from unifops.cpu.kernels.native import (
+    BF16,
+    F16,
+    F32,
+    F64,
+    I8,
+    I16,
+    I32,
+    Scalar,
+    Value,
+    Vec,
+    builder,
+    constant,
+    pointer,
+    read,
+    write,
+)
 from unifops.cpu.kernels.simd import magnitude, maximum, minimum, where
 from unifops.cpu.target import IS_X86, has
 from unifops.float8 import E4M3, E5M2, NAN_CODE, Format
@@ -24,15 +40,29 @@ class Codec(NamedTuple):
     decode: Callable[[Vec], Vec]
     encode: Callable[[Vec], Vec] = lambda x: x
     gain: float = 1.0
+    flushing: Callable[[Vec], Vec] | None = None
+    """A quicker `encode`, which turns subnormal float32 values into zeros."""
 
     def load(self, address: Scalar, lanes: int) -> Vec:
         values = self.decode(read(address, self.element, lanes))
         return values if self.gain == 1 else values * self.gain
 
+    def store_flushing(self, address: Scalar, values: Vec) -> None:
+        write(address, (self.flushing or self.encode)(values))
+
+    def at(self, address: Scalar, index: Scalar) -> Scalar:
+        """The place of an element in a dense row."""
+        return pointer(address, self.element) + index
+
 
 def _to_bfloat16(x: Vec) -> Vec:
     bits = x.view(I32)
     return (where(x != x, bits | 0x400000, bits + 0x7FFF + (bits >> 16 & 1)) >> 16).to(I16)
+
+
+def _to_bfloat16_natively(x: Vec) -> Vec:
+    narrowed = builder().fptrunc(x.ir, ir.VectorType(BF16, x.lanes))
+    return Value(builder().bitcast(narrowed, ir.VectorType(I16, x.lanes)))
 
 
 def _from_half(bits: Vec) -> Vec:
@@ -84,7 +114,12 @@ def _from_e8m0(exponents: Vec) -> Vec:
 _CODECS = {
     "float32": Codec(F32, lambda x: x),
     "float64": Codec(F64, lambda x: x.to(F32), lambda x: x.to(F64)),
-    "bfloat16": Codec(I16, lambda bits: (bits.to(I32, signed=False) << 16).view(F32), _to_bfloat16),
+    "bfloat16": Codec(
+        I16,
+        lambda bits: (bits.to(I32, signed=False) << 16).view(F32),
+        _to_bfloat16,
+        flushing=_to_bfloat16_natively if has("avx512bf16") else None,
+    ),
     "float16": Codec(I16, _from_half, _to_half),
     E4M3.dtype: Codec(I8, _from_e4m3, gain=2.0 ** (15 - E4M3.bias)),
     E5M2.dtype: Codec(I8, lambda codes: _from_half(codes.to(I16, signed=False) << 8)),
@@ -96,3 +131,7 @@ _CODECS = {
 def codecs(*dtypes: str) -> dict[int, Codec]:
     """The cases for a `switch` on a tensor's kind."""
     return {KINDS[dtype]: _CODECS[dtype] for dtype in dtypes}
+
+
+INPUTS = codecs("float32", "bfloat16", "float16")
+"""The dtypes that a kernel's first argument may have."""

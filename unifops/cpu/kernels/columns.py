@@ -1,6 +1,8 @@
 """Transposes parts of arrays whose rows are neighbours in memory, so that kernels can read dense rows."""
 
-from unifops.cpu.kernels.native import I8, I16, I32, Floats, inline, primitive, read, routine, switch, write
+from collections.abc import Callable
+
+from unifops.cpu.kernels.native import I8, I16, I32, Floats, inline, primitive, read, routine, shuffle, switch, write
 from unifops.cpu.kernels.tensors import (
     CACHE_LINE,
     Row,
@@ -15,8 +17,6 @@ from unifops.cpu.kernels.tensors import (
 )
 from unifops.cpu.kernels.tile import transposed
 from unifops.cpu.target import LANES
-
-_ELEMENTS = {1: I8, 2: I16, 4: I32}
 
 
 @inline
@@ -40,21 +40,37 @@ def densified(stack: Tensor, matrix: int, top: int, rows: int, left: int, width:
 def turn(target: Row, source: Row, runs: int, length: int) -> None:
     """Transpose, bit for bit. Each element of either row starts a dense run: `runs` of `length` in the source."""
     size, whole = item_size(source), length & -LANES
+    packed = (length * size & -4 * LANES) // size
     for first in range(0, runs & -LANES, LANES):
         for ahead in range(first + LANES, min(first + 2 * LANES, runs) if source.step > CACHE_LINE else 0):
             prefetch(Row(skip(source, ahead).address, source.kind, size), length)
-        for at in range(0, whole, LANES):
-            _turn_square(skip(target, at).address + first * size, target.step, skip(source, first), at * size)
+        lines = Row(target.address + first * size, target.kind, target.step)
+        for at in range(0, packed, 4 * LANES // size):
+            _turn_packed(skip(lines, at), skip(source, first), at)
+        for at in range(packed, whole, LANES):
+            _turn_square(skip(lines, at), skip(source, first), at)
     for at in range(length):
         first = runs & -LANES if at < whole else 0
-        rest = Row(skip(source, first).address + at * size, source.kind, source.step)
         if first < runs:
+            rest = Row(skip(source, first).address + at * size, source.kind, source.step)
             copy_row(Row(skip(target, at).address + first * size, source.kind, size), rest, runs - first)
 
 
-@primitive
-def _turn_square(target: int, target_step: int, source: Row, offset: int) -> None:
-    for element in switch(item_size(source), _ELEMENTS):
-        runs = [read(skip(source, run).address + offset, element, LANES).to(I32, signed=False) for run in range(LANES)]
-        for index, vector in enumerate(transposed(runs)):
-            write(target + index * target_step, vector.to(element))
+def _turner(packed: bool) -> Callable[[Row, Row, int], None]:
+    """`LANES` runs at a time, with one element to a 32-bit lane, or if `packed` as many as fit."""
+
+    @primitive
+    def turn_lanes(target: Row, source: Row, at: int) -> None:
+        for size, element in switch(item_size(source), {1: (1, I8), 2: (2, I16), 4: (4, I32)}):
+            count = 4 // size if packed else 1
+            runs = [read(skip(source, run).address + at * size, element, count * LANES) for run in range(LANES)]
+            turned = transposed([run.view(I32) if packed else run.to(I32, signed=False) for run in runs])
+            for index, vector in enumerate(turned):
+                for part in range(count):
+                    line = shuffle(vector.view(element), range(part, 4 // size * LANES, 4 // size))
+                    write(skip(target, index * count + part).address, line)
+
+    return turn_lanes
+
+
+_turn_square, _turn_packed = _turner(packed=False), _turner(packed=True)

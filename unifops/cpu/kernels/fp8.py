@@ -4,30 +4,40 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from unifops.cpu.frames import KINDS
+from unifops.cpu.kernels.codecs import INPUTS, codecs
+from unifops.cpu.kernels.columns import densified, is_transposed
 from unifops.cpu.kernels.native import (
     F32,
     I64,
     Floats,
     Scalar,
     Variable,
+    Vec,
     constant,
     inline,
     loop,
     primitive,
     read,
     routine,
+    switch,
 )
 from unifops.cpu.kernels.simd import (
+    lane_max,
+    lanes_below,
     load,
+    magnitude,
     maximum,
     minimum,
+    splat,
     store,
+    where,
 )
 from unifops.cpu.kernels.team import Worker, ceil_div, kernel, scratch, tasks
 from unifops.cpu.kernels.tensors import (
     INT32,
     Row,
     Tensor,
+    is_dense,
     item_size,
     narrow,
     reader,
@@ -38,7 +48,13 @@ from unifops.cpu.kernels.tensors import (
 from unifops.cpu.target import LANES
 from unifops.float8 import E4M3, E5M2
 
-_COLUMNS = 2048
+TURNED_ROWS, TURNED_COLUMNS = 64, 512
+"""The part of a transposed matrix that a task makes dense: whole cache lines of it, and few pages."""
+
+_COLUMNS = 8192
+_STEP = 2 * LANES
+_MODERATE = 2.0**100
+_FORMATS = codecs(E4M3.dtype, E5M2.dtype)
 _E8M0 = KINDS["float8_e8m0fnu"]
 
 decode = reader(E4M3.dtype, E5M2.dtype)
@@ -58,6 +74,11 @@ class Quantized(NamedTuple):
 @primitive
 def codes_row(source: Quantized, matrix: int, index: int, left: int) -> Row:
     return skip(row(source.codes, matrix, index), left)._replace(kind=source.kind)
+
+
+@primitive
+def with_codes(source: Quantized, codes: Tensor) -> Quantized:
+    return source._replace(codes=codes)
 
 
 @inline
@@ -90,28 +111,74 @@ def each_block(columns: int, left: int, width: int) -> Iterator[tuple[Scalar, Sc
         block.set(block.get() + 1)
 
 
+def each_scale(scales: Floats, columns: int, left: int, width: int) -> Iterator[tuple[Vec, Scalar]]:
+    """A primitive's loop over a row's vectors: the scales and the place of each.
+
+    A block's last vector may run on into the next block, whose own vector then comes later.
+    """
+    for by_lane in switch(where(columns == 1, constant(1, I64), 0), {0: False, 1: True}):
+        if by_lane:
+            yield from ((load(scales + at), at) for at in loop(0, width, LANES))
+            continue
+        for block, start, stop in each_block(columns, left, width):
+            scale = splat(read(scales + block, F32))
+            yield from ((scale, at) for at in loop(start, stop, LANES))
+
+
 @primitive
 def apply_scales(target: Floats, values: Floats, scales: Floats, columns: int, left: int, width: int) -> None:
-    """A block's last vector may run on into the next block, which then overwrites that part."""
-    for block, start, stop in each_block(columns, left, width):
-        scale = read(scales + block, F32)
-        for at in loop(start, stop, LANES):
-            store(target + at, load(values + at) * scale)
+    for scale, at in each_scale(scales, columns, left, width):
+        store(target + at, load(values + at) * scale)
+
+
+@primitive
+def _dequantize_dense(target: Row, codes: Row, scales: Floats, columns: int, left: int, width: int) -> None:
+    """In one pass, for blocks that are made of whole steps and have moderate scales."""
+    for format in switch(codes.kind, _FORMATS):
+        for codec in switch(target.kind, INPUTS):
+            for block, start, stop in each_block(columns, left, width):
+                scale = read(scales + block, F32) * format.gain
+                for at in loop(start, stop, _STEP):
+                    values = format.decode(read(codes.address + at, format.element, _STEP))
+                    codec.store_flushing(codec.at(target.address, at), values * scale)
+
+
+@inline
+def _are_moderate(scales: Floats, count: int) -> bool:
+    """Whether no product with them is subnormal, and a codec's gain can be moved onto them."""
+    strays = splat(0.0)
+    for at in range(0, count, LANES):
+        size = where(lanes_below(count - at), magnitude(load(scales + at)), 1.0)
+        strays = where((size > 1 / _MODERATE) & (size < _MODERATE), strays, 1.0)
+    return bool(lane_max(strays) == 0)
 
 
 @kernel
 def dequantize(worker: Worker, out: Tensor, source: Quantized) -> None:
     matrices, height, length, _ = out.shape
-    span = min(length, _COLUMNS)
+    transposed = is_transposed(source.codes)
+    span = min(max(length, 1), TURNED_COLUMNS if transposed else _COLUMNS)
+    band = TURNED_ROWS if transposed else _COLUMNS // span
     values, scaled, scales = scratch(worker, span), scratch(worker, span), scratch(worker, span)
-    spans, band = ceil_div(length, _COLUMNS), max(1, 4 * _COLUMNS // max(length, 1))
-    bands = ceil_div(height, band)
+    turned, spans, bands = (
+        scratch(worker, band * span // 4 if transposed else 0),
+        ceil_div(length, span),
+        ceil_div(height, band),
+    )
     for task in tasks(worker, matrices * bands * spans):
         matrix, top, left = task // (bands * spans), task // spans % bands * band, task % spans * span
-        width = min(span, length - left)
+        width, rows = min(span, length - left), min(band, height - top)
         first, count = blocks_across(source, left, width)
-        for index in range(top, min(top + band, height)):
-            read_scales(scales, row(source.scales, matrix, index // source.rows), first, count)
-            decode(values, codes_row(source, matrix, index, left), width)
-            apply_scales(scaled, values, scales, source.columns, left, width)
-            narrow(skip(row(out, matrix, index), left), scaled, width)
+        part = with_codes(source, densified(source.codes, matrix, top, rows, left, width, turned))
+        plain = False
+        for index in range(top, top + rows):
+            if index == top or index % source.rows == 0:
+                read_scales(scales, row(source.scales, matrix, index // source.rows), first, count)
+                plain = (source.columns | width) % _STEP == 0 and item_size(out) <= 4 and _are_moderate(scales, count)
+            codes, target = codes_row(part, matrix, index, left), skip(row(out, matrix, index), left)
+            if plain and is_dense(codes):
+                _dequantize_dense(target, codes, scales, source.columns, left, width)
+            else:
+                decode(values, codes, width)
+                apply_scales(scaled, values, scales, source.columns, left, width)
+                narrow(target, scaled, width)

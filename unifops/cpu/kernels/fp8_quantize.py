@@ -8,8 +8,17 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from unifops.cpu.frames import KINDS
-from unifops.cpu.kernels.codecs import codecs, in_range_to_fp8, to_fp8
-from unifops.cpu.kernels.fp8 import Quantized, blocks_across, codes_row, each_block
+from unifops.cpu.kernels.codecs import INPUTS, in_range_to_fp8, to_fp8
+from unifops.cpu.kernels.columns import densified, is_transposed
+from unifops.cpu.kernels.fp8 import (
+    TURNED_COLUMNS,
+    TURNED_ROWS,
+    Quantized,
+    blocks_across,
+    codes_row,
+    each_block,
+    each_scale,
+)
 from unifops.cpu.kernels.native import (
     F32,
     I8,
@@ -23,7 +32,6 @@ from unifops.cpu.kernels.native import (
     loop,
     pointer,
     primitive,
-    read,
     routine,
     switch,
     write,
@@ -62,7 +70,6 @@ _ROWS = 128
 _PIECE = 1 << 16  # elements; this piece and the next then fit the second-level cache
 _WIDEST_PIECE = 8 * _COLUMNS
 _FORMATS = {KINDS[each.dtype]: each for each in (E4M3, E5M2)}
-_INPUTS = codecs("float32", "bfloat16", "float16")
 
 
 class Piece(NamedTuple):
@@ -89,53 +96,73 @@ def quantize(worker: Worker, x: Tensor, target: Quantized, measure: bool, pow2: 
     (matrices, _, length, _), (_, down, across, _) = x.shape, target.scales.shape
     whole_blocks = target.rows <= 2 * _ROWS and target.columns <= _WIDEST_PIECE
     band = target.rows if whole_blocks else min(target.rows, _ROWS)
-    span = ceil_div(min(_COLUMNS, _PIECE // band), target.columns) * target.columns if whole_blocks else _COLUMNS
+    transposed = is_transposed(x) and (target.columns <= _COLUMNS or not whole_blocks)
+    widest = TURNED_COLUMNS if transposed else _COLUMNS
+    span = ceil_div(min(widest, _PIECE // band), target.columns) * target.columns if whole_blocks else widest
     span = min(max(length, 1), span)
-    pieces = matrices * down * ceil_div(target.rows, band) * ceil_div(length, span)
+    # A task is a piece, or if it must be turned first, enough of them to fill whole cache lines.
+    stack = ceil_div(TURNED_ROWS, band) if transposed and whole_blocks else 1
+    count = matrices * ceil_div(down, stack) * ceil_div(target.rows, band) * ceil_div(length, span)
     blocks = span // target.columns + LANES + 2
-    scales = scratch(worker, blocks)
-    space = Space(scratch(worker, span), scratch(worker, span // 4), scratch(worker, LANES * blocks), scales)
+    space = Space(
+        scratch(worker, span), scratch(worker, span // 4), scratch(worker, LANES * blocks), scratch(worker, blocks)
+    )
+    turned = scratch(worker, stack * band * span if transposed else 0)
     maxima = shared_scratch(worker, 0 if whole_blocks else matrices * down * across)
 
-    for task in tasks(worker, pieces if measure and not whole_blocks else 0):
-        piece = _piece(x, target, band, span, task)
-        first, count = blocks_across(target, piece.left, piece.width)
-        _measure(space, x, piece, target.columns, count)
+    for task in tasks(worker, count if measure and not whole_blocks else 0):
+        piece = _piece(x, target, band, 1, span, task)
+        first, touched = blocks_across(target, piece.left, piece.width)
+        _measure(space, _dense(x, piece, turned) if transposed else x, piece, target.columns, touched)
         found = maxima + ((piece.matrix * down + piece.top // target.rows) * across + first)
-        for block in range(count):
-            raise_to(found + block, scales[block])
+        for block in range(touched):
+            raise_to(found + block, space.scales[block])
 
-    for task in tasks(worker, pieces):
-        piece = _piece(x, target, band, span, task)
-        (first, count), block_row = blocks_across(target, piece.left, piece.width), piece.top // target.rows
-        stored = skip(row(target.scales, piece.matrix, block_row), first)
-        plain = measure != 0 and whole_blocks and _measure(space, x, piece, target.columns, count)
-        if measure:
-            found = scales if whole_blocks else maxima + ((piece.matrix * down + block_row) * across + first)
-            for block in range(0, count, LANES):
-                store(scales + block, _scale_for(load(found + block), target.kind, pow2))
-            narrow(stored, scales, count)
-        else:
-            widen(scales, stored, count)
-        for index in range(piece.top, piece.bottom):
-            source, codes = _row_of(x, piece, index), codes_row(target, piece.matrix, index, piece.left)
-            ahead = row(x, piece.matrix, index + band) if piece.left + span >= length else skip(source, span)
-            if plain:
-                _encode_plain(codes, source, scales, target.columns, piece, ahead)
+    for task in tasks(worker, count):
+        matrix, top, bottom, left, width = pieces = _piece(x, target, band, stack, span, task)
+        source = _dense(x, pieces, turned) if transposed else x
+        first, touched = blocks_across(target, left, width)
+        for start in range(top, bottom, band):
+            piece, block_row = Piece(matrix, start, min(start + band, bottom), left, width), start // target.rows
+            stored = skip(row(target.scales, matrix, block_row), first)
+            plain = measure != 0 and whole_blocks and _measure(space, source, piece, target.columns, touched)
+            if measure:
+                found = space.scales if whole_blocks else maxima + ((matrix * down + block_row) * across + first)
+                for block in range(0, touched, LANES):
+                    store(space.scales + block, _scale_for(load(found + block), target.kind, pow2))
+                narrow(stored, space.scales, touched)
             else:
-                widen(space.values, source, piece.width)
-                _encode_staged(space, target, piece, ahead)
-                copy_row(codes, Row(address_of(space.codes), target.kind, 1), piece.width)
+                widen(space.scales, stored, touched)
+            _encode(space, source, target, piece, band, plain)
 
 
 @inline
-def _piece(x: Tensor, target: Quantized, band: int, span: int, task: int) -> Piece:
+def _piece(x: Tensor, target: Quantized, band: int, stack: int, span: int, task: int) -> Piece:
     task, left = divmod(task, ceil_div(x.shape[2], span))
     task, top = divmod(task, ceil_div(target.rows, band))
-    matrix, block_row = divmod(task, target.scales.shape[1])
-    top, left = block_row * target.rows + top * band, left * span
-    bottom = min(top + band, (block_row + 1) * target.rows, x.shape[1])
-    return Piece(matrix, top, bottom, left, min(span, x.shape[2] - left))
+    matrix, group = divmod(task, ceil_div(target.scales.shape[1], stack))
+    top, left = group * stack * target.rows + top * band, left * span
+    bottom = min(top + stack * band, (group + 1) * stack * target.rows, x.shape[1])
+    return Piece(matrix, top, max(top, bottom), left, min(span, x.shape[2] - left))
+
+
+@inline
+def _dense(x: Tensor, piece: Piece, room: Floats) -> Tensor:
+    return densified(x, piece.matrix, piece.top, piece.bottom - piece.top, piece.left, piece.width, room)
+
+
+@routine
+def _encode(space: Space, x: Tensor, target: Quantized, piece: Piece, band: int, plain: bool) -> None:
+    for index in range(piece.top, piece.bottom):
+        source, codes = _row_of(x, piece, index), codes_row(target, piece.matrix, index, piece.left)
+        is_last = piece.left + piece.width == x.shape[2]
+        ahead = row(x, piece.matrix, index + band) if is_last else skip(source, piece.width)
+        if plain:
+            _encode_plain(codes, source, space.scales, target.columns, piece, ahead)
+        else:
+            widen(space.values, source, piece.width)
+            _encode_staged(space, target, piece, ahead)
+            copy_row(codes, Row(address_of(space.codes), target.kind, 1), piece.width)
 
 
 @inline
@@ -146,6 +173,16 @@ def _row_of(x: Tensor, piece: Piece, index: int) -> Row:
 @routine
 def _measure(space: Space, x: Tensor, piece: Piece, columns: int, count: int) -> bool:
     """Put each block's largest finite magnitude in `scales`. Returns whether the piece is plain."""
+    if columns == 1:
+        fill_zeros(address_of(space.scales), 4 * ceil_to(count, LANES))
+        for index in range(piece.top, piece.bottom):
+            widen(space.values, _row_of(x, piece, index), piece.width)
+            for at in range(0, count, LANES):
+                values = load(space.values + at)
+                store(
+                    space.scales + at, maximum(load(space.scales + at), where(is_finite(values), magnitude(values), 0))
+                )
+        return False
     plain = is_dense(row(x, 0, 0)) and (columns | piece.left | piece.width) % LANES == 0
     while True:
         fill_zeros(address_of(space.tops), 4 * LANES * ceil_to(count, LANES))
@@ -178,9 +215,9 @@ def _each_top(tops: Floats, columns: int, piece: Piece) -> Iterator[tuple[Variab
 
 @primitive
 def _raise_plain(tops: Floats, source: Row, columns: int, piece: Piece) -> None:
-    for codec in switch(source.kind, _INPUTS):
+    for codec in switch(source.kind, INPUTS):
         for top, at, _ in _each_top(tops, columns, piece):
-            top.set(maximum(top.get(), _size(codec.load(pointer(source.address, codec.element) + at, LANES))))
+            top.set(maximum(top.get(), _size(codec.load(codec.at(source.address, at), LANES))))
 
 
 @primitive
@@ -203,20 +240,18 @@ def _scale_for(maxima: Vec, kind: int, pow2: bool) -> Vec:
 
 
 def _each_scale(scales: Floats, columns: int, piece: Piece, ahead: Row) -> Iterator[tuple[Scalar, Scalar]]:
-    """A primitive's loop over a row's vectors: the scale and place of each. It prefetches the next piece's row."""
-    for block, start, stop in each_block(columns, piece.left, piece.width):
-        scale = read(scales + block, F32)
-        for at in loop(start, stop, LANES):
-            prefetch_line(skip(ahead, at).address)
-            yield scale, at
+    """`each_scale`, which meanwhile fetches the next piece's row."""
+    for scale, at in each_scale(scales, columns, piece.left, piece.width):
+        prefetch_line(skip(ahead, at).address)
+        yield scale, at
 
 
 @primitive
 def _encode_plain(codes: Row, source: Row, scales: Floats, columns: int, piece: Piece, ahead: Row) -> None:
     for format in switch(codes.kind, _FORMATS):
-        for codec in switch(source.kind, _INPUTS):
+        for codec in switch(source.kind, INPUTS):
             for scale, at in _each_scale(scales, columns, piece, ahead):
-                values = codec.load(pointer(source.address, codec.element) + at, LANES)
+                values = codec.load(codec.at(source.address, at), LANES)
                 write(codes.address + at, in_range_to_fp8(values / scale, format))
 
 

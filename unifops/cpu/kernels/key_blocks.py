@@ -7,7 +7,7 @@ keys and values where they lie.
 import operator
 from typing import NamedTuple
 
-from unifops.cpu.kernels.codecs import codecs
+from unifops.cpu.kernels.codecs import INPUTS
 from unifops.cpu.kernels.native import (
     F32,
     I64,
@@ -17,7 +17,6 @@ from unifops.cpu.kernels.native import (
     constant,
     inline,
     loop,
-    pointer,
     primitive,
     read,
     routine,
@@ -42,7 +41,6 @@ from unifops.cpu.target import LANES, STRIP
 KEYS = 128
 SCORE_PITCH = KEYS + LANES  # a power of two would crowd a few sets of the cache
 _GROUP = LANES // 2  # keys that meet two rows of queries at once
-_CACHE_DTYPES = codecs("float32", "bfloat16", "float16")
 
 
 class Rows(NamedTuple):
@@ -118,11 +116,11 @@ def mix_few(out: Matrix, weights: Floats, rows: int, values: Rows, count: int) -
 def _dot(scores: Floats, queries: Floats, pitch: int, keys: Rows, first: int) -> None:
     addresses = [read(keys.addresses + (first + index), I64) for index in range(_GROUP)]
     sums = [Variable(splat(0.0)) for _ in range(LANES)]
-    for codec in switch(keys.kind, _CACHE_DTYPES):
+    for codec in switch(keys.kind, INPUTS):
         for at in loop(0, keys.dim, LANES):
             pair = load(queries + at), load(queries + (pitch + at))
             for index, address in enumerate(addresses):
-                key = codec.load(pointer(address, codec.element) + at, LANES)
+                key = codec.load(codec.at(address, at), LANES)
                 for total, query in zip(sums[index::_GROUP], pair, strict=True):
                     total.set(fma(key, query, total.get()))
     both = fold_each([total.get() for total in sums], operator.add)
@@ -133,9 +131,9 @@ def _dot(scores: Floats, queries: Floats, pitch: int, keys: Rows, first: int) ->
 @primitive
 def _mix(out: Floats, pitch: int, weights: Floats, values: Rows, at: int, first: int, last: int) -> None:
     sums = [Variable(constant(0.0, F32, STRIP)) for _ in range(2)]
-    for codec in switch(values.kind, _CACHE_DTYPES):
+    for codec in switch(values.kind, INPUTS):
         for key in loop(first, last):
-            value = codec.load(pointer(read(values.addresses + key, I64), codec.element) + at, STRIP)
+            value = codec.load(codec.at(read(values.addresses + key, I64), at), STRIP)
             for index, total in enumerate(sums):
                 total.set(fma(read(weights + (index * SCORE_PITCH + key), F32), value, total.get()))
     for index, total in enumerate(sums):

@@ -7,7 +7,7 @@ A register tile then has tokens in its lanes and broadcasts the panel, so only `
 from typing import NamedTuple
 
 from unifops.cpu.kernels.columns import densified, is_transposed
-from unifops.cpu.kernels.fp8 import Quantized, codes_row, read_scales
+from unifops.cpu.kernels.fp8 import Quantized, codes_row, read_scales, with_codes
 from unifops.cpu.kernels.linear_products import (
     DEPTH,
     MOST_DOTTED,
@@ -103,8 +103,7 @@ def linear(worker: Worker, x: Tensor, weight: Quantized, bias: Tensor, out: Tens
         fill_zeros(address_of(sums), 4 * room * height)
         for left in range(0, inputs, DEPTH << paired):
             width = min(DEPTH << paired, inputs - left)
-            codes = densified(weight.codes, 0, top, band.count, left, width, turned)
-            source = Quantized(codes, weight.scales, weight.rows, weight.columns, weight.kind)
+            source = with_codes(weight, densified(weight.codes, 0, top, band.count, left, width, turned))
             multiply_panel(band, packed, words, tokens.count, source, left, width)
         for first in range(0, tokens.count, LANES):
             tile = sums + (first // TOKENS * height * TOKENS + first % TOKENS)

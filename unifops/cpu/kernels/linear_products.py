@@ -17,7 +17,6 @@ from unifops.cpu.kernels.native import (
     constant,
     inline,
     loop,
-    pointer,
     primitive,
     read,
     routine,
@@ -82,7 +81,7 @@ def dot_step(paired: bool) -> int:
 
 
 def _load_floats(codec: Codec, address: Scalar, at: Scalar) -> Vec:
-    return codec.decode(read(pointer(address, codec.element) + at, codec.element, 2 * LANES))
+    return codec.decode(read(codec.at(address, at), codec.element, 2 * LANES))
 
 
 def _dotter(tokens: int, paired: bool) -> Callable[..., None]:

@@ -31,6 +31,13 @@ Floats: TypeAlias = Any
 Ints: TypeAlias = Any
 """A pointer to int64."""
 
+
+class _BFloat(ir.Type):  # type: ignore[misc]
+    def _to_string(self) -> str:
+        return "bfloat"
+
+
+BF16 = _BFloat()
 F16, F32, F64 = ir.HalfType(), ir.FloatType(), ir.DoubleType()
 I1, I8, I16, I32, I64 = (ir.IntType(bits) for bits in (1, 8, 16, 32, 64))
 _SCALARS = {F32: types.float32, F64: types.float64, I1: types.boolean, I32: types.int32, I64: types.int64}

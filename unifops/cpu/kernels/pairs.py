@@ -9,7 +9,7 @@ from functools import partial
 from llvmlite import ir
 
 from unifops.cpu.frames import KINDS
-from unifops.cpu.kernels.native import F32, I8, Scalar, Value, Vec, builder, call, constant, read, shuffle
+from unifops.cpu.kernels.native import BF16, F32, I8, Scalar, Value, Vec, builder, call, constant, read, shuffle
 from unifops.cpu.kernels.simd import fma
 from unifops.cpu.target import LANES, has
 from unifops.float8 import FORMATS, Format
@@ -19,18 +19,10 @@ PAIR_STEP = 4 * LANES
 """Elements in two vectors of pairs."""
 
 
-class _BFloat(ir.Type):  # type: ignore[misc]
-    def _to_string(self) -> str:
-        return "bfloat"
-
-
-_PAIRS = ir.VectorType(_BFloat(), 2 * LANES)
-
-
 def add_pairs(a: Vec, b: Vec, total: Vec) -> Vec:
     if not HAS_PAIRS:  # never run, but Numba compiles both sides of a branch
         return fma(a, b, total)
-    pairs = (Value(builder().bitcast(each.ir, _PAIRS)) for each in (a, b))
+    pairs = (Value(builder().bitcast(each.ir, ir.VectorType(BF16, 2 * LANES))) for each in (a, b))
     return call("llvm.x86.avx512bf16.dpbf16ps.512", total.type, total, *pairs)
 
 

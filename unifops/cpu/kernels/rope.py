@@ -2,10 +2,34 @@
 
 from typing import Any, NamedTuple
 
-from unifops.cpu.kernels.native import F32, Floats, Vec, constant, inline, primitive, routine, shuffle
+from unifops.cpu.kernels.codecs import INPUTS
+from unifops.cpu.kernels.native import (
+    F32,
+    Floats,
+    Vec,
+    constant,
+    inline,
+    loop,
+    primitive,
+    routine,
+    shuffle,
+    switch,
+)
 from unifops.cpu.kernels.simd import cos_and_sin, fma, lanes_below, load, store, where
 from unifops.cpu.kernels.team import Worker, ceil_div, kernel, scratch, tasks
-from unifops.cpu.kernels.tensors import Row, Tensor, copy_row, doubles, given, integer_at, narrow, row, widen
+from unifops.cpu.kernels.tensors import (
+    Row,
+    Tensor,
+    copy_row,
+    doubles,
+    given,
+    integer_at,
+    is_dense,
+    narrow,
+    row,
+    skip,
+    widen,
+)
 from unifops.cpu.kernels.tokens import Sequence, Tokens, locate, sequence_at, time_of, tokens_before
 from unifops.cpu.target import LANES
 
@@ -86,9 +110,54 @@ def rotate(x: Floats, turn: Turn) -> None:
         return
     for pair in range(0, pairs, LANES):
         a, b, live = load(x + pair), load(x + (pairs + pair)), lanes_below(pairs - pair)
-        cos, sin = load(turn.cos + pair), load(turn.sin + pair)
-        store(x + pair, where(live, a * cos - b * sin, a))
-        store(x + (pairs + pair), where(live, fma(b, cos, a * sin), b))
+        first, second = _turn_halves(a, b, load(turn.cos + pair), load(turn.sin + pair))
+        store(x + pair, where(live, first, a))
+        store(x + (pairs + pair), where(live, second, b))
+
+
+@routine
+def _rotate_heads(target: Row, head_step: int, source: Tensor, b: int, t: int, turn: Turn, spare: Floats) -> None:
+    """Rotate one token's heads into `target` and the rows that follow it at `head_step` bytes."""
+    _, _, heads, dim = source.shape
+    rotated = 2 * turn.pairs
+    direct = is_dense(row(source, 0, 0, 0)) and (rotated if turn.interleaved else turn.pairs) % LANES == 0
+    for head in range(heads):
+        old, new = row(source, b, t, head), Row(target.address + head * head_step, target.kind, target.step)
+        if not (direct and is_dense(new)):
+            widen(spare, old, dim)
+            rotate(spare, turn)
+            narrow(new, spare, dim)
+            continue
+        if turn.interleaved:
+            _move_neighbours(new, old, turn)
+        else:
+            _move_halves(new, old, turn)
+        if rotated < dim:
+            copy_row(skip(new, rotated), skip(old, rotated), dim - rotated)
+
+
+@primitive
+def _move_halves(target: Row, source: Row, turn: Turn) -> None:
+    for codec in switch(source.kind, INPUTS):
+        for pair in loop(0, turn.pairs, LANES):
+            places = pair, turn.pairs + pair
+            a, b = (codec.load(codec.at(source.address, at), LANES) for at in places)
+            for at, half in zip(places, _turn_halves(a, b, load(turn.cos + pair), load(turn.sin + pair)), strict=True):
+                codec.store_flushing(codec.at(target.address, at), half)
+
+
+@primitive
+def _move_neighbours(target: Row, source: Row, turn: Turn) -> None:
+    for codec in switch(source.kind, INPUTS):
+        for pair in loop(0, turn.pairs, LANES // 2):
+            both = codec.load(codec.at(source.address, 2 * pair), LANES)
+            turned = _turn_neighbours(both, load(turn.cos + pair), load(turn.sin + pair))
+            codec.store_flushing(codec.at(target.address, 2 * pair), turned)
+
+
+@primitive
+def _turn_halves(a: Vec, b: Vec, cos: Vec, sin: Vec) -> tuple[Vec, Vec]:
+    return a * cos - b * sin, fma(b, cos, a * sin)
 
 
 @primitive
@@ -100,16 +169,13 @@ def _turn_neighbours(x: Vec, cos: Vec, sin: Vec) -> Vec:
 
 @kernel
 def apply_rope(worker: Worker, x: Tensor, out: Tensor, tokens: Tokens, angles: Angles) -> None:
-    batch, time, heads, dim = x.shape
+    batch, time, _, dim = x.shape
     turn, head_values = new_turn(worker, angles), scratch(worker, dim)
     for task in tasks(worker, ceil_div(batch * time, _TOKENS)):
         for index in range(task * _TOKENS, min((task + 1) * _TOKENS, batch * time)):
             sequence, t = locate(tokens, index)
             aim(turn, angles, sequence, t)
-            for head in range(heads):
-                widen(head_values, row(x, sequence.row, t, head), dim)
-                rotate(head_values, turn)
-                narrow(row(out, sequence.row, t, head), head_values, dim)
+            _rotate_heads(row(out, sequence.row, t, 0), row(out, 0, 0).step, x, sequence.row, t, turn, head_values)
 
 
 @kernel
@@ -145,10 +211,8 @@ def append(
             sequence, rank = locate(tokens, index)
             t, slot = time_of(sequence, rank), integer_at(row(lengths), sequence.number) + rank
             aim(turn, angles, sequence, rank)
+            _rotate_heads(row(keys, sequence.number, 0, slot), row(keys, 0).step, k, sequence.row, t, turn, key)
             for head in range(heads):
-                widen(key, row(k, sequence.row, t, head), dim)
-                rotate(key, turn)
-                narrow(row(keys, sequence.number, head, slot), key, dim)
                 copy_row(row(values, sequence.number, head, slot), row(v, sequence.row, t, head), values.shape[3])
 
 

@@ -4,6 +4,9 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
+from numpy.polynomial import chebyshev, polynomial
+
 from unifops.cpu.kernels.native import (
     F32,
     F64,
@@ -144,23 +147,30 @@ def _polynomial(x: Vec, coefficients: Sequence[float]) -> Vec:
     return total
 
 
-def _exp_parts(x: Vec) -> tuple[Vec, Vec, Vec]:
+def _exp_factors(degree: int) -> list[float]:
+    """The polynomial nearest to `(exp(r) - 1) / r` while `exp(r)` is within a factor of sqrt(2) of 1."""
+    reach = math.log(2) / 2
+    points = reach * chebyshev.chebpts1(2 * degree + 2)
+    return list(polynomial.polyfit(points, np.expm1(points) / points, degree).tolist())
+
+
+def _exp_parts(x: Vec, degree: int) -> tuple[Vec, Vec, Vec]:
     """A power of two p, a small r and a factor f with `exp(x) = p * (1 + r * f)`. Out of range, p is 0 or infinity."""
     x = minimum(maximum(x, -88.0), 89.0)
     shifted = fma(x, 1 / math.log(2), _ROUNDER)
     rest = fma(shifted - _ROUNDER, -math.log(2), x)
-    return (shifted.view(I32) << 23).view(F32), rest, _polynomial(rest, [1 / math.factorial(n) for n in range(1, 8)])
+    return (shifted.view(I32) << 23).view(F32), rest, _polynomial(rest, _exp_factors(degree))
 
 
 @primitive
 def exp(x: Vec) -> Vec:
-    power, rest, factor = _exp_parts(x)
+    power, rest, factor = _exp_parts(x, 4)  # right to 3 roundings
     return power * fma(rest, factor, 1.0)
 
 
 @primitive
 def tanh(x: Vec) -> Vec:
-    power, rest, factor = _exp_parts(minimum(x + x, 40.0))
+    power, rest, factor = _exp_parts(minimum(x + x, 40.0), 5)
     excess = fma(power, rest * factor, power - 1.0)  # exp(2x) - 1, without cancellation near 0
     return excess / (excess + 2.0)
 

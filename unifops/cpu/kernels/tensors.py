@@ -148,7 +148,7 @@ def reader(*dtypes: str) -> Callable[[Floats, Row, int], None]:
         whole = _whole_vectors(source, count)
         for codec in switch(source.kind, codecs(*dtypes)):
             for at in loop(0, whole, LANES):
-                store(target + at, codec.load(pointer(source.address, codec.element) + at, LANES))
+                store(target + at, codec.load(codec.at(source.address, at), LANES))
             for at in loop(whole, count, LANES):
                 lanes = pointer(Variable(constant(0, codec.element, LANES)).place, codec.element)
                 for lane in loop(0, minimum(count - at, LANES)):
@@ -166,7 +166,7 @@ def writer(*dtypes: str) -> Callable[[Row, Floats, int], None]:
         whole = _whole_vectors(target, count)
         for codec in switch(target.kind, codecs(*dtypes)):
             for at in loop(0, whole, LANES):
-                write(pointer(target.address, codec.element) + at, codec.encode(load(source + at)))
+                write(codec.at(target.address, at), codec.encode(load(source + at)))
             for at in loop(whole, count, LANES):
                 lanes = pointer(Variable(codec.encode(load(source + at))).place, codec.element)
                 for lane in loop(0, minimum(count - at, LANES)):
