@@ -25,7 +25,19 @@ from unifops.cpu.kernels.rope import Angles, Turn, aim, new_turn, rotate
 from unifops.cpu.kernels.simd import all_finite, load, store, tanh, where
 from unifops.cpu.kernels.softmax import TOTALS, Running, merge, normalise, reset, weigh
 from unifops.cpu.kernels.team import Worker, ceil_div, ceil_to, kernel, scratch, shared_scratch, tasks
-from unifops.cpu.kernels.tensors import Tensor, float_at, given, integer_at, integers, narrow, row, skip, widen
+from unifops.cpu.kernels.tensors import (
+    Row,
+    Tensor,
+    float_at,
+    given,
+    integer_at,
+    integers,
+    narrow,
+    prefetch,
+    row,
+    skip,
+    widen,
+)
 from unifops.cpu.kernels.tile import TILE_ROWS, Matrix
 from unifops.cpu.kernels.tokens import Sequence, Tokens, bisect, clear_padding, sequence_at, time_of
 from unifops.cpu.target import LANES, STRIP
@@ -34,6 +46,7 @@ _MANY_ROWS = 32 * TILE_ROWS
 _FEW_ROWS = 16
 _SHORTEST_SEGMENT = 4 * KEYS
 _MOST_SEGMENTS = 32
+_ROWS_AHEAD, _BYTES_AHEAD = 8, 8192
 
 
 class Keys(NamedTuple):
@@ -136,7 +149,7 @@ def _new_space(worker: Worker, rows: int, keys: Keys, sum_pitch: int) -> Space:
         scratch(worker, rows * SCORE_PITCH),
         integers(scratch(worker, 4 * rows)),
         integers(scratch(worker, rows)),
-        integers(scratch(worker, 2 * KEYS)),
+        integers(scratch(worker, 4 * KEYS)),
         scratch(worker, min(KEYS, ceil_to(keys.k.shape[2], LANES)) * _stage_pitch(max(dim, value_dim))),
         scratch(worker, pitch * SCORE_PITCH if many else 0),
         scratch(worker, KEYS),
@@ -196,13 +209,20 @@ def _part(whole: Task, rules: Rules, index: int) -> Task:
 
 
 @inline
+def _head_row(heads: Tensor, task: Task, index: int) -> Row:
+    rank, member = divmod(task.top + index, task.group)
+    return row(heads, task.queries.row, time_of(task.queries, rank), task.head * task.group + member)
+
+
+@inline
 def _load_queries(space: Space, task: Task, q: Tensor, rules: Rules, angles: Angles, turn: Turn) -> None:
     for index in range(task.rows):
         rank, member = divmod(task.top + index, task.group)
         if turn.pairs and (index == 0 or member == 0):
             aim(turn, angles, task.queries, rank)
+        prefetch(_head_row(q, task, min(index + _ROWS_AHEAD, task.rows - 1)), q.shape[3])
         query = space.queries.start + index * space.queries.pitch
-        widen(query, row(q, task.queries.row, time_of(task.queries, rank), task.head * task.group + member), q.shape[3])
+        widen(query, _head_row(q, task, index), q.shape[3])
         rotate(query, turn)
         for at in range(0, q.shape[3], LANES):
             store(query + at, load(query + at) * rules.scale)
@@ -212,24 +232,21 @@ def _load_queries(space: Space, task: Task, q: Tensor, rules: Rules, angles: Ang
 @routine
 def _write(out: Tensor, sums: Matrix, task: Task, sinks: Tensor) -> None:
     for index in range(task.rows):
-        rank, member = divmod(task.top + index, task.group)
-        head, running = task.head * task.group + member, Running(sums.start + index * sums.pitch, sums.pitch - TOTALS)
+        prefetch(_head_row(out, task, min(index + _ROWS_AHEAD, task.rows - 1)), out.shape[3])
+        head = task.head * task.group + (task.top + index) % task.group
+        running = Running(sums.start + index * sums.pitch, sums.pitch - TOTALS)
         normalise(running, float_at(row(sinks), head) if given(sinks) else -math.inf)
-        narrow(row(out, task.queries.row, time_of(task.queries, rank), head), running.sums, out.shape[3])
+        narrow(_head_row(out, task, index), running.sums, out.shape[3])
 
 
-@inline
-def _rows(source: Tensor, addresses: Ints) -> Rows:
-    return Rows(addresses, source.kind, row(source, 0, 0, 0).step, source.shape[3])
-
-
-@inline
-def _block(source: Tensor, task: Task, first: int, count: int, addresses: Ints) -> Rows:
-    """Entries past `count` repeat the last row, so that whole groups can be read."""
-    slots = row(source, task.keys.row, task.head)
-    for index in range(KEYS):
+@routine
+def _block(source: Tensor, task: Task, first: int, addresses: Ints) -> Rows:
+    """The table runs on to a whole group of rows, by repeating the last."""
+    slots, count = row(source, task.keys.row, task.head), min(KEYS, task.last - first)
+    for index in range(ceil_to(count, LANES)):
         addresses[index] = skip(slots, time_of(task.keys, first + min(index, count - 1))).address
-    return _rows(source, addresses)
+    step, dim = row(source, 0, 0, 0).step, source.shape[3]
+    return Rows(addresses, count, source.kind, step, dim, _BYTES_AHEAD if slots.step == step * dim else 0)
 
 
 @inline
@@ -243,6 +260,7 @@ def _accumulate(space: Space, task: Task, keys: Keys, rules: Rules, few: bool) -
     for careful in range(2):
         for index in range(task.rows):
             reset(Running(sums.start + index * sums.pitch, sums.pitch - TOTALS))
+        block = _block(keys.k, task, task.first, space.addresses)
         for first in range(task.first, task.last, KEYS):
             count = min(KEYS, task.last - first)
             for tile in range(tiles):
@@ -252,23 +270,23 @@ def _accumulate(space: Space, task: Task, keys: Keys, rules: Rules, few: bool) -
                 )
                 space.reach[tile] = count if few else 0 if start >= first + count else min(max(stop - first, 0), count)
 
-            block = _block(keys.k, task, first, count, space.addresses)
+            values = _block(keys.v, task, first, space.addresses + KEYS)
             if few:
-                block = block if is_readable(block, LANES) else staged(block, 0, ceil_to(count, LANES), key_stage)
-                score_few(space.scores, space.queries, task.rows, block, count)
+                block = block if is_readable(block) else staged(block, 0, ceil_to(count, LANES), key_stage)
+                score_few(space.scores, space.queries, task.rows, block)
             else:
-                score_many(space.scores, space.queries, space.reach, tiles, block, count, key_stage, space.panel)
+                score_many(space.scores, space.queries, space.reach, tiles, block, values, key_stage, space.panel)
             _weigh_rows(space, task, rules, first)
 
-            block = _block(keys.v, task, first, count, space.addresses)
-            if careful or not (few and is_readable(block, STRIP)):
-                block = staged(block, 0, count, value_stage)
+            block = _block(keys.k, task, first + KEYS, space.addresses)
+            if careful or not (few and is_readable(values)):
+                values = staged(values, 0, count, value_stage)
             if careful:
                 quarantine(sums, space.scores, task.rows, space.reach, value_stage, value_dim, count)
             if few:
-                mix_few(sums, space.scores, task.rows, block, count)
+                mix_few(sums, space.scores, task.rows, values)
             else:
-                mix_many(sums, space.scores, space.reach, tiles, value_stage, value_dim)
+                mix_many(sums, space.scores, space.reach, tiles, value_stage, value_dim, block)
 
         clean = True
         for index in range(task.rows):

@@ -18,6 +18,7 @@ from unifops.cpu.kernels.native import (
     Scalar,
     Value,
     Vec,
+    bits_of,
     builder,
     constant,
     pointer,
@@ -42,6 +43,10 @@ class Codec(NamedTuple):
     gain: float = 1.0
     flushing: Callable[[Vec], Vec] | None = None
     """A quicker `encode`, which turns subnormal float32 values into zeros."""
+
+    @property
+    def size(self) -> int:
+        return bits_of(self.element) // 8
 
     def load(self, address: Scalar, lanes: int) -> Vec:
         values = self.decode(read(address, self.element, lanes))

@@ -5,6 +5,7 @@ keys and values where they lie.
 """
 
 import operator
+from collections.abc import Callable
 from typing import NamedTuple
 
 from unifops.cpu.kernels.codecs import INPUTS
@@ -24,14 +25,15 @@ from unifops.cpu.kernels.native import (
     switch,
 )
 from unifops.cpu.kernels.simd import all_finite, fma, is_finite, load, splat, store, where
-from unifops.cpu.kernels.team import ceil_to
-from unifops.cpu.kernels.tensors import FLOAT32, Row, address_of, is_dense, prefetch, widen
+from unifops.cpu.kernels.team import ceil_div, ceil_to
+from unifops.cpu.kernels.tensors import CACHE_LINE, FLOAT32, Row, address_of, is_dense, prefetch, prefetch_line, widen
 from unifops.cpu.kernels.tile import (
     TILE_COLUMNS,
     TILE_ROWS,
     Matrix,
     add_tile,
     fold_each,
+    half_product,
     product,
     store_tile,
     transpose,
@@ -41,15 +43,33 @@ from unifops.cpu.target import LANES, STRIP
 KEYS = 128
 SCORE_PITCH = KEYS + LANES  # a power of two would crowd a few sets of the cache
 _GROUP = LANES // 2  # keys that meet two rows of queries at once
+_RUN = 16  # values that are mixed before the sums are stored
 
 
 class Rows(NamedTuple):
-    """The keys or the values of a block: a table of `KEYS` addresses, and what lies at each."""
+    """`count` keys or values: a table of their addresses, and what lies at each.
+
+    Reading a row fetches what lies `ahead` bytes on. That is 0 unless rows are neighbours, as it would crowd the cache.
+    """
 
     addresses: Ints
+    count: int  # type: ignore[assignment]
     kind: int
     step: int
     dim: int
+    ahead: int
+
+
+@inline
+def _row(rows: Rows, index: int) -> Row:
+    return Row(rows.addresses[index], rows.kind, rows.step)
+
+
+@inline
+def _fetch(upcoming: Rows, first: int, count: int) -> None:
+    """Each product fetches the next one's operand, a few rows at a time."""
+    for index in range(first, min(first + count, upcoming.count)):
+        prefetch(_row(upcoming, index), upcoming.dim)
 
 
 @routine
@@ -57,59 +77,71 @@ def staged(rows: Rows, first: int, count: int, target: Matrix) -> Rows:
     """Widen some rows into `target`, and point their addresses there."""
     for index in range(count):
         place = target.start + index * target.pitch
-        prefetch(Row(rows.addresses[min(first + index + 4, KEYS - 1)], rows.kind, rows.step), rows.dim)
-        widen(place, Row(rows.addresses[first + index], rows.kind, rows.step), rows.dim)
+        widen(place, _row(rows, first + index), rows.dim)
         rows.addresses[first + index] = address_of(place)
-    return Rows(rows.addresses, FLOAT32, 4, rows.dim)
+    return Rows(rows.addresses, rows.count, FLOAT32, 4, rows.dim, 0)
 
 
 @inline
-def is_readable(rows: Rows, width: int) -> bool:
-    """Whether loads of `width` elements cover a row exactly."""
-    return is_dense(Row(0, rows.kind, rows.step)) and rows.dim % width == 0
+def is_readable(rows: Rows) -> bool:
+    """Whether whole vectors cover a row exactly."""
+    return is_dense(Row(0, rows.kind, rows.step)) and rows.dim % LANES == 0
 
 
 @routine
 def score_many(
-    scores: Floats, queries: Matrix, reach: Ints, tiles: int, keys: Rows, count: int, spare: Matrix, panel: Floats
+    scores: Floats, queries: Matrix, reach: Ints, tiles: int, keys: Rows, upcoming: Rows, spare: Matrix, panel: Floats
 ) -> None:
     """`reach` has, for each tile of rows, how many of the keys it needs."""
-    for first in range(0, count, LANES):
+    for first in range(0, keys.count, LANES):
         staged(keys, first, LANES, spare)
         for at in range(0, keys.dim, LANES):
             transpose(panel + (at * SCORE_PITCH + first), SCORE_PITCH, spare.start + at, spare.pitch)
-    for first in range(0, count, TILE_COLUMNS):
+    share = ceil_div(TILE_COLUMNS, tiles)
+    for first in range(0, keys.count, TILE_COLUMNS):
         for tile in range(tiles):
-            if first < reach[tile]:
-                top = tile * TILE_ROWS
-                sums = product(queries.start + top * queries.pitch, queries.pitch, panel + first, SCORE_PITCH, keys.dim)
-                store_tile(scores + (top * SCORE_PITCH + first), SCORE_PITCH, sums)
+            _fetch(upcoming, first + tile * share, share)
+            top = tile * TILE_ROWS
+            target, left = scores + (top * SCORE_PITCH + first), queries.start + top * queries.pitch
+            if first + TILE_COLUMNS // 2 < reach[tile]:
+                store_tile(target, SCORE_PITCH, product(left, queries.pitch, panel + first, SCORE_PITCH, keys.dim))
+            elif first < reach[tile]:
+                store_tile(target, SCORE_PITCH, half_product(left, queries.pitch, panel + first, SCORE_PITCH, keys.dim))
 
 
 @routine
-def mix_many(out: Matrix, weights: Floats, reach: Ints, tiles: int, values: Matrix, dim: int) -> None:
+def mix_many(out: Matrix, weights: Floats, reach: Ints, tiles: int, values: Matrix, dim: int, upcoming: Rows) -> None:
+    share, fetched = ceil_div(KEYS, tiles * ceil_div(dim, TILE_COLUMNS)), 0
     for at in range(0, dim, TILE_COLUMNS):
         for tile in range(tiles):
-            if reach[tile]:
-                top = tile * TILE_ROWS
-                sums = product(weights + top * SCORE_PITCH, SCORE_PITCH, values.start + at, values.pitch, reach[tile])
-                add_tile(out.start + (top * out.pitch + at), out.pitch, sums)
+            _fetch(upcoming, fetched, share)
+            fetched += share
+            target, left = out.start + (tile * TILE_ROWS * out.pitch + at), weights + tile * TILE_ROWS * SCORE_PITCH
+            if reach[tile] and at + TILE_COLUMNS // 2 < dim:
+                add_tile(target, out.pitch, product(left, SCORE_PITCH, values.start + at, values.pitch, reach[tile]))
+            elif reach[tile]:
+                add_tile(
+                    target, out.pitch, half_product(left, SCORE_PITCH, values.start + at, values.pitch, reach[tile])
+                )
 
 
 @routine
-def score_few(scores: Floats, queries: Matrix, rows: int, keys: Rows, count: int) -> None:
-    for first in range(0, count, _GROUP):
+def score_few(scores: Floats, queries: Matrix, rows: int, keys: Rows) -> None:
+    for first in range(0, keys.count, _GROUP):
         for top in range(0, rows, 2):
             _dot(scores + (top * SCORE_PITCH + first), queries.start + top * queries.pitch, queries.pitch, keys, first)
 
 
 @routine
-def mix_few(out: Matrix, weights: Floats, rows: int, values: Rows, count: int) -> None:
-    for first in range(0, count, 32):
+def mix_few(out: Matrix, weights: Floats, rows: int, values: Rows) -> None:
+    whole = values.dim & -STRIP
+    for first in range(0, values.count, _RUN):
         for top in range(0, rows, 2):
-            for at in range(0, values.dim, STRIP):
-                target = out.start + (top * out.pitch + at)
-                _mix(target, out.pitch, weights + top * SCORE_PITCH, values, at, first, min(first + 32, count))
+            target, last = Matrix(out.start + top * out.pitch, out.pitch), min(first + _RUN, values.count)
+            for at in range(0, whole, STRIP):
+                _mix_strip(target, weights + top * SCORE_PITCH, values, at, first, last)
+            for at in range(whole, values.dim, LANES):
+                _mix_vector(target, weights + top * SCORE_PITCH, values, at, first, last)
 
 
 @primitive
@@ -120,6 +152,7 @@ def _dot(scores: Floats, queries: Floats, pitch: int, keys: Rows, first: int) ->
         for at in loop(0, keys.dim, LANES):
             pair = load(queries + at), load(queries + (pitch + at))
             for index, address in enumerate(addresses):
+                prefetch_line(codec.at(addresses[0] + keys.ahead, at * _GROUP + index * LANES), level=1)  # in order
                 key = codec.load(codec.at(address, at), LANES)
                 for total, query in zip(sums[index::_GROUP], pair, strict=True):
                     total.set(fma(key, query, total.get()))
@@ -128,16 +161,26 @@ def _dot(scores: Floats, queries: Floats, pitch: int, keys: Rows, first: int) ->
     store(scores + SCORE_PITCH, shuffle(both, range(_GROUP, LANES)))
 
 
-@primitive
-def _mix(out: Floats, pitch: int, weights: Floats, values: Rows, at: int, first: int, last: int) -> None:
-    sums = [Variable(constant(0.0, F32, STRIP)) for _ in range(2)]
-    for codec in switch(values.kind, INPUTS):
-        for key in loop(first, last):
-            value = codec.load(codec.at(read(values.addresses + key, I64), at), STRIP)
-            for index, total in enumerate(sums):
-                total.set(fma(read(weights + (index * SCORE_PITCH + key), F32), value, total.get()))
-    for index, total in enumerate(sums):
-        store(out + index * pitch, read(out + index * pitch, F32, STRIP) + total.get())
+def _mixer(width: int) -> Callable[[Matrix, Floats, Rows, int, int, int], None]:
+    @primitive
+    def mix(out: Matrix, weights: Floats, values: Rows, at: int, first: int, last: int) -> None:
+        sums = [Variable(constant(0.0, F32, width)) for _ in range(2)]
+        for codec in switch(values.kind, INPUTS):
+            for key in loop(first, last):
+                address = read(values.addresses + key, I64)
+                for line in range(0, width, CACHE_LINE // codec.size):
+                    prefetch_line(codec.at(address + values.ahead, at + line), level=1)
+                value = codec.load(codec.at(address, at), width)
+                for index, total in enumerate(sums):
+                    total.set(fma(read(weights + (index * SCORE_PITCH + key), F32), value, total.get()))
+        for index, total in enumerate(sums):
+            place = out.start + (index * out.pitch + at)
+            store(place, read(place, F32, width) + total.get())
+
+    return mix
+
+
+_mix_strip, _mix_vector = _mixer(STRIP), _mixer(LANES)
 
 
 @routine

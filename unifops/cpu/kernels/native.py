@@ -123,7 +123,7 @@ class Value:
         """The same numbers in another element type."""
         if self.element == element:
             return self
-        grows = _bits(element) > _bits(self.element)
+        grows = bits_of(element) > bits_of(self.element)
         if isinstance(element, ir.IntType):
             name = "fptosi" if self.is_float else ("sext" if signed else "zext") if grows else "trunc"
         else:
@@ -132,11 +132,11 @@ class Value:
 
     def view(self, element: ir.Type) -> Any:
         """The same bits in another element type."""
-        lanes = self.lanes * _bits(self.element) // _bits(element)
+        lanes = self.lanes * bits_of(self.element) // bits_of(element)
         return Value(builder().bitcast(self.ir, vector_of(element, lanes)))
 
 
-def _bits(element: ir.Type) -> int:
+def bits_of(element: ir.Type) -> int:
     return {F16: 16, F32: 32, F64: 64}.get(element) or int(element.width)
 
 

@@ -81,5 +81,6 @@ def normalise(running: Running, sink: float) -> None:
     """Leave the output in `sums`: zeros if the row saw nothing."""
     sunk = first_lane(exp(splat(sink - _admit(running, sink))))
     total = lane_sum(load(running.sums + running.width)) + sunk
+    share = splat(1 / total)
     for at in range(0, running.width if total else 0, LANES):
-        store(running.sums + at, load(running.sums + at) / total)
+        store(running.sums + at, load(running.sums + at) * share)

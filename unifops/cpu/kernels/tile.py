@@ -46,6 +46,11 @@ def product(left: Floats, left_pitch: int, right: Floats, right_pitch: int, dept
 
 
 @primitive
+def half_product(left: Floats, left_pitch: int, right: Floats, right_pitch: int, depth: int) -> Tile:
+    return multiply(left, left_pitch, right, right_pitch, depth, TILE_ROWS, TILE_VECTORS // 2)
+
+
+@primitive
 def store_tile(target: Floats, pitch: int, tile: Tile) -> None:
     for index, vectors in enumerate(tile):
         for column, vector in enumerate(vectors):
