@@ -34,17 +34,17 @@ def causal_conv1d_fn(
     if final_states_out is not None and not return_final_states:
         raise check.wrong_value("return_final_states", "True beside final_states_out", return_final_states)
 
-    if seq_idx is None:
-        state = None if initial_states is None else initial_states.mT
-        out, state = unifops.causal_conv1d(x.mT, weight, bias, state=state, activation=activation)
-    elif initial_states is not None or return_final_states:
-        raise check.wrong_value("seq_idx", "None beside initial_states or return_final_states", "an array")
-    else:
-        out = _by_sequence(check, x.mT, weight, bias, activation, seq_idx)
+    if seq_idx is not None:
+        if initial_states is not None or return_final_states:
+            raise check.wrong_value("seq_idx", "None beside initial_states or return_final_states", "an array")
+        return _laid_out_like(x, _by_sequence(check, x.mT, weight, bias, activation, seq_idx).mT)
+
+    state = None if initial_states is None else initial_states.mT
+    out, final = unifops.causal_conv1d(x.mT, weight, bias, state=state, activation=activation)
     out = _laid_out_like(x, out.mT)
     if not return_final_states:
         return out
-    return out, state.mT if final_states_out is None else final_states_out.copy_(state.mT)
+    return out, final.mT if final_states_out is None else final_states_out.copy_(final.mT)
 
 
 def causal_conv1d_update(

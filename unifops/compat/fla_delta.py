@@ -1,7 +1,7 @@
 """One call to any of flash-linear-attention's delta rules, whose functions differ mostly in their signatures."""
 
 import itertools
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import unifops
@@ -42,7 +42,8 @@ class DeltaCall:
         self._check = check = Checker(op)
         refuse_unknown(check, arguments, keywords)
         given = {**arguments, **arguments.get("kwargs", {})}
-        self._get = get = given.get
+        self._get: Callable[..., Any] = given.get
+        get = self._get
         if "transpose_state_layout" in given and get("state_v_first"):
             raise check.wrong_value("the layout", "at most one of state_v_first and transpose_state_layout", "both")
         self._v_first = get("state_v_first") or get("transpose_state_layout")
@@ -105,7 +106,6 @@ class DeltaCall:
         else:
             out, final = self._through_pool()
         out = out.to(self._v.dtype) if (target := get("out")) is None else target.copy_(out)
-        final = final if get("output_final_state") or get("inplace_final_state") else None
         return (out, final, self._chunk_states()) if get("return_intermediate_states") else (out, final)
 
     def _turned(self, state: Array) -> Array:
@@ -121,15 +121,15 @@ class DeltaCall:
         return unifops.gated_delta(q, k, v, beta=beta, log_decay=gate, state=state, **options)
 
     def _whole(self) -> tuple[Array, Array]:
-        state, donate = self._initial, self._get("inplace_final_state", False)
-        if self._v_first and state is not None and not donate:  # the kernel transposes far faster than torch would
-            out, new = self._run(state.clone().mT, donate=True)
-        else:
-            out, new = self._run(home := self._turned(state), donate=donate)
-            if donate:
-                if new is not home:
-                    home.detach().copy_(new.detach())
-                return out, state
+        state = self._turned(self._initial)
+        if self._get("inplace_final_state"):
+            out, new = self._run(state, donate=True)
+            if new is not state:
+                state.detach().copy_(new.detach())
+            return out, self._initial
+        # Given a copy to update, the kernel leaves the state in their layout, far faster than torch would transpose it.
+        donate = bool(self._v_first) and state is not None
+        out, new = self._run(state.clone() if donate else state, donate=donate)
         return out.contiguous(), self._turned(new).contiguous() if self._get("output_final_state") else None
 
     def _sequences(self) -> list[tuple[int, range]]:
@@ -158,22 +158,17 @@ class DeltaCall:
         """Resume from a slot of the pool, and keep the state after every token: in its slot, or else in its own row."""
         pool, sequences, in_place = self._initial.detach(), self._sequences(), self._get("inplace_final_state")
         slots, resumed = self._read_slots([len(times) for _, times in sequences])
-        out, time = self._v.new_zeros(self._v.shape), self._v.shape[1]
-        kept = (
-            pool
-            if in_place
-            else pool.new_zeros(len(out) * time, *pool.shape[1:], dtype=self._check.framework.xp.float32)
-        )
+        out, (batch, time, *_) = self._v.new_zeros(self._v.shape), self._v.shape
+        kept = pool if in_place else pool.new_zeros(batch * time, *pool.shape[1:]).float()
         for (row, times), own, source in zip(sequences, slots, resumed, strict=True):
             state = self._turned(pool[source : source + 1])
             for step, at in enumerate(times):
                 target, span = own[step] if in_place else row * time + at, (slice(row, row + 1), slice(at, at + 1))
-                donate = bool(in_place) and target == source
-                out[span], new = self._run(state, span, donate)
+                out[span], new = self._run(state, span, donate=bool(in_place) and step == 0 and target == source)
                 if new is not state:
                     self._turned(kept)[target] = new[0].detach()
-                state, source = new, None
-        return out, self._initial if in_place else kept
+                state = new
+        return out, self._initial if in_place else kept if self._get("output_final_state") else None
 
     def _read_slots(self, counts: list[int]) -> tuple[list[list[int]], list[int]]:
         """Each sequence's slots, and the one that it resumes from."""

@@ -44,7 +44,7 @@ def gated_delta_update(
 def gated_delta_ops(
     q: Array, k: Array, v: Array, g: Array, beta: Array, state: Array | None = None, mask: Array | None = None
 ) -> tuple[Array, Array]:
-    """The delta rule on the linear gate `g`. A given state is promoted to the widest dtype among the arrays."""
+    """The delta rule on the linear gate `g`. A 16-bit state stays so only if all that updates it has its dtype."""
     out, new = _run("gated_delta_ops", q, k, v, state, mask, beta=beta, decay=g)
     if state is not None and {each.dtype for each in (k, v, g, beta)} == {state.dtype}:
         new = new.astype(state.dtype)
