@@ -44,7 +44,7 @@ def test_importing_loads_no_framework_and_no_compiler(python):
 
 def test_a_cached_kernel_needs_neither_numba_nor_other_frameworks(python):
     loaded = python(f"{PRELUDE}\n        import sys; check(); print(*sys.modules)").split()
-    assert not {"numba", "torch", "array_api_strict"} & set(loaded)
+    assert not {"numba", "ml_dtypes", "torch", "array_api_strict"} & set(loaded)
 
 
 @pytest.mark.parametrize("method", ["fork", "spawn", "forkserver"])

@@ -20,8 +20,8 @@ def replays(monkeypatch):
     """The results of the calls that were replayed."""
     results, run = [], plans.Plan.__call__
 
-    def spy(plan, arrays):
-        if (result := run(plan, arrays)) is not None:
+    def spy(plan, *arguments):
+        if (result := run(plan, *arguments)) is not None:
             results.append(result)
         return result
 
@@ -167,3 +167,21 @@ def test_old_keys_are_forgotten(monkeypatch, array, replays):
     replays.clear()
     unifops.attention(q, q, q)
     assert not replays
+
+
+@pytest.mark.parametrize("options", [{"donate": True}, {"grow": False}, {"donate": True, "lengths": [1, 0]}])
+@pytest.mark.parametrize("scaling", [None, {"rope_type": "dynamic", "factor": 3.0, "max_position_embeddings": 8}])
+def test_a_plan_follows_a_cache_as_it_fills(replays, framework, array, options, scaling):
+    rope, indices = unifops.Rope(8, scaling=scaling), lambda *values: framework.from_numpy(np.array(values))
+    cache = unifops.KVCache(array(2, 2, 30, 8), array(2, 2, 30, 8), indices(3, 0), indices(100, 7))
+    for _ in range(27 if "grow" in options else 45):
+        q, k, v = (array(2, 1, 2, 8) for _ in "qkv")
+        with unifops.explain():  # which replays nothing
+            expected, after = unifops.rope_attention(q, k, v, rope, cache=deepcopy(cache), **options)
+        out, cache = unifops.rope_attention(q, k, v, rope, cache=cache, **options)
+        for actual, right in zip((out, *cache), (expected, *after), strict=True):
+            np.testing.assert_array_equal(actual, right, strict=True)
+    assert len(replays) > 12 or scaling
+    for lengths in ((-1, 20), (20, cache.keys.shape[2] + 1), (20, 30))[: 2 + ("grow" in options)]:
+        with pytest.raises(ValueError, match=r"cache\.lengths|capacity"):
+            unifops.rope_attention(q, k, v, rope, cache=cache._replace(lengths=indices(*lengths)), **options)

@@ -4,13 +4,13 @@ from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
 
-import ml_dtypes
 import mlx.core as mx
 import numpy as np
 
 from unifops.plugin import Framework, HostArray
 from unifops_mlx import fast, namespace
 from unifops_mlx.host import MLX_DTYPES, MlxHost
+from unifops_numpy import numpy_dtype
 
 
 def _traced(arrays: Sequence[mx.array]) -> bool:
@@ -49,7 +49,7 @@ class MLX(Framework):
 
     def to_numpy(self, array: mx.array) -> HostArray:
         if array.dtype == mx.bfloat16:
-            return np.asarray(np.asarray(array.view(mx.uint16)).view(ml_dtypes.bfloat16))
+            return np.asarray(np.asarray(array.view(mx.uint16)).view(numpy_dtype("bfloat16")))
         return np.asarray(array)
 
     def with_float64(self) -> AbstractContextManager[object]:

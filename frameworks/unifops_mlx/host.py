@@ -6,12 +6,12 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-import ml_dtypes
 import mlx.core as mx
 import numpy as np
 
 from unifops.buffers import Buffer, buffer_address
 from unifops.plugin import DTYPES, HostBridge
+from unifops_numpy import numpy_dtype
 
 MLX_DTYPES: dict[str, mx.Dtype] = {name: getattr(mx, name) for name in DTYPES if hasattr(mx, name)} | {"bool": mx.bool_}
 _NAMES = {dtype: name for name, dtype in MLX_DTYPES.items()}
@@ -43,7 +43,7 @@ class MlxHost(HostBridge):
         return buffer_address(array), _NAMES[array.dtype], array.shape, strides or (), 1
 
     def allocator(self, shape: tuple[int, ...], dtype: str) -> Callable[[], Any]:
-        element = np.dtype(getattr(ml_dtypes, dtype, dtype))
+        element = numpy_dtype(dtype)
         if math.prod(shape) * element.itemsize >= _WORTH_LOADING:
             return lambda: mx.load(_Unwritten(shape, element), format="npy")
         return lambda: mx.array(np.empty(shape, element), dtype=MLX_DTYPES[dtype])

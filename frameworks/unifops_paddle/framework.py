@@ -6,7 +6,6 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 import paddle
 from paddle.base import core
@@ -16,12 +15,10 @@ from paddle.jit.sot.utils.exceptions import BreakGraphError, UnsupportedOperatio
 import unifops
 from unifops.plugin import Call, Framework, HostArray
 from unifops.symbolic import Symbolic, map_leaves
+from unifops_numpy import CARRIERS, numpy_dtype
 from unifops_paddle import namespace
 from unifops_paddle.host import PADDLE_DTYPES, PaddleHost
 from unifops_paddle.static import PaddleGraph
-
-# Dtypes that NumPy lacks cross over as integers of the same size.
-_CARRIERS = {"bfloat16": "int16", "float8_e4m3fn": "uint8", "float8_e5m2": "uint8"}
 
 core.eval_frame_skip_file_prefix(tuple(str(Path(file).parent) + os.sep for file in (unifops.__file__, __file__)))
 
@@ -78,12 +75,12 @@ class Paddle(Framework):
 
     def from_numpy(self, array: HostArray, device: Any = None) -> paddle.Tensor:
         name = array.dtype.name
-        tensor = paddle.to_tensor(array.view(_CARRIERS.get(name, name)), place=device)
-        return tensor.view(PADDLE_DTYPES[name]) if name in _CARRIERS else tensor
+        tensor = paddle.to_tensor(array.view(CARRIERS.get(name, name)), place=device)
+        return tensor.view(PADDLE_DTYPES[name]) if name in CARRIERS else tensor
 
     def to_numpy(self, array: paddle.Tensor) -> HostArray:
         name = self.dtype_names[array.dtype]
-        return np.asarray(array.numpy().view(getattr(ml_dtypes, name, name)))
+        return np.asarray(array.numpy().view(numpy_dtype(name)))
 
     def gradients(self, loss: Callable[..., paddle.Tensor], arrays: Sequence[paddle.Tensor]) -> Sequence[paddle.Tensor]:
         leaves = [array.detach() for array in arrays]

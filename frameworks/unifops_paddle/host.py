@@ -3,17 +3,17 @@
 from collections.abc import Callable, Hashable
 from functools import partial
 
-import ml_dtypes
 import numpy as np
 import paddle
 
 from unifops.buffers import Buffer
 from unifops.plugin import DTYPES, HostBridge
+from unifops_numpy import CARRIERS
 
 # Its uint16 is bfloat16 by another name, and few of its ops take the wider unsigned integers.
 _LACKING = "uint16", "uint32", "uint64", "float8_e8m0fnu"
 PADDLE_DTYPES = {name: getattr(paddle, name) for name in DTYPES if name not in _LACKING}
-_ELEMENTS = {dtype: (name, np.dtype(getattr(ml_dtypes, name, name)).itemsize) for name, dtype in PADDLE_DTYPES.items()}
+_ELEMENTS = {dtype: (name, np.dtype(CARRIERS.get(name, name)).itemsize) for name, dtype in PADDLE_DTYPES.items()}
 
 
 class PaddleHost(HostBridge):

@@ -6,7 +6,6 @@ from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import array_api_compat.torch
-import ml_dtypes
 import numpy as np
 import torch
 from torch.autograd import forward_ad
@@ -14,10 +13,8 @@ from torch.utils import _pytree, checkpoint
 
 from unifops import KVCache, RopeTable
 from unifops.plugin import Call, Framework, HostArray, namespace
+from unifops_numpy import CARRIERS, numpy_dtype
 from unifops_torch.host import PLAIN, TORCH_DTYPES, TorchHost, transformed
-
-# Dtypes that NumPy lacks cross over as integers of the same size.
-_CARRIERS = {"bfloat16": "int16", **{name: "uint8" for name in TORCH_DTYPES if name.startswith("float8")}}
 
 for record in (KVCache, RopeTable):
     _pytree._register_namedtuple(record, serialized_type_name=f"unifops.{record.__name__}")
@@ -51,11 +48,12 @@ class Torch(Framework):
     def from_numpy(self, array: HostArray, device: Any = None) -> torch.Tensor:
         if torch.compiler.is_dynamo_compiling():
             return torch.as_tensor(array, device=device)
-        if not array.flags.writeable or min(array.strides, default=0) < 0:
+        flags = array.flags
+        if not flags.writeable or (not flags.owndata and min(array.strides, default=0) < 0):
             array = array.copy()  # torch can express neither
         if array.dtype.isbuiltin == 2:  # from ml_dtypes
             name = array.dtype.name
-            tensor = torch.from_numpy(array.view(_CARRIERS[name])).view(TORCH_DTYPES[name])
+            tensor = torch.from_numpy(array.view(CARRIERS[name])).view(TORCH_DTYPES[name])
         else:
             tensor = torch.from_numpy(array)
         return tensor if device is None or device == self.cpu else tensor.to(device)
@@ -63,10 +61,10 @@ class Torch(Framework):
     def to_numpy(self, array: torch.Tensor) -> HostArray:
         # A copy, since `.numpy()` leaves a tensor's storage unable to resize.
         name, array = self.dtype_names.get(array.dtype, ""), array.detach().clone()
-        if name not in _CARRIERS:
+        if name not in CARRIERS:
             return array.numpy(force=True)
-        carrier = array.view(TORCH_DTYPES[_CARRIERS[name]]).numpy(force=True)
-        return np.asarray(carrier.view(getattr(ml_dtypes, name)))
+        carrier = array.view(TORCH_DTYPES[CARRIERS[name]]).numpy(force=True)
+        return np.asarray(carrier.view(numpy_dtype(name)))
 
     def has_float64(self, device: torch.device) -> bool:
         return device.type != "mps"

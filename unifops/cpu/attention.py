@@ -4,28 +4,33 @@ from unifops.arguments import Attention, RopeAttention, Scoring
 from unifops.cpu.frames import Table, View
 from unifops.cpu.launch import launch
 from unifops.cpu.memory import bridge, empty, reclaimed
-from unifops.cpu.rope import angles
+from unifops.cpu.rope import Angles, angles
+from unifops.cpu.tape import recording
 from unifops.padding import Tokens
 from unifops.plugin import Array, Call, HostBridge
+from unifops.rotary import Rope
 
 
 def attention(call: Call, args: Attention) -> Array:
     host, keys, out = bridge(call), args.key_tokens, empty(call, (*args.q.shape[:3], args.v.shape[3]), call.dtype)
     source = _head_major(host, args.k), _head_major(host, args.v), keys, None
-    _attend(call, out, args.query_tokens, angles(None, keys, None), source, keys.time, args.scoring, args.attn_mask)
+    _attend(call, out, args.query_tokens, Angles(), source, keys.time, args.scoring, args.attn_mask)
     return out
 
 
 def rope_attention(call: Call, args: RopeAttention) -> tuple[Array, Array, Array]:
     q, k, v, rotation, past, scoring, tokens, donate = args
     host, (_, _, key_heads, dim), value_dim = bridge(call), k.shape, v.shape[3]
-    out, lengths = empty(call, (*q.shape[:3], value_dim), call.dtype), Table(past.lengths)
+    out, lengths = empty(call, (*q.shape[:3], value_dim), call.dtype), Table(past.lengths, advances=True)
     turns = angles(rotation, tokens, past.lengths if past.offsets is None else past.lengths + past.offsets)
-    in_place = donate and past.keys is not None and past.keys.shape[2] == past.capacity
-    inputs = q, k, v, scoring.sinks, *turns[3:5]
+    has_room = past.keys is not None and past.keys.shape[2] == past.capacity
+    by_length = rotation is not None and isinstance(rotation.rope, Rope) and rotation.rope.spectrum.context is not None
+    if has_room and not by_length and (tape := recording.get()):
+        tape.longest = (past.capacity - tokens.counts()).tolist()
+    inputs = q, k, v, scoring.sinks, turns.cos, turns.sin
 
     def old_and_new(old: Array | None, other: Array | None, size: int) -> tuple[Array | None, Array]:
-        if in_place and (kept := reclaimed(host, old, other, *inputs)) is not None:
+        if donate and has_room and (kept := reclaimed(host, old, other, *inputs)) is not None:
             return kept, kept
         return old, empty(call, (tokens.sequences, key_heads, past.capacity, size), call.dtype)
 
@@ -43,7 +48,7 @@ def _attend(
     call: Call,
     out: Array,
     tokens: Tokens,
-    rotation: tuple[Any, ...],
+    rotation: Angles,
     source: tuple[Any, ...],
     keys: int,
     scoring: Scoring,

@@ -33,9 +33,13 @@ class View(NamedTuple):
 
 
 class Table(NamedTuple):
-    """Values that follow from a call's options and indices, and never from its data."""
+    """Values that follow from a call's options and indices, and never from its data.
+
+    If it `advances`, it has one int64 per sequence, which rises one for one with the cache's length.
+    """
 
     values: HostArray | None
+    advances: bool = False
 
 
 def _tensor(buffer: Buffer) -> bytes:

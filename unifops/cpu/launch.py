@@ -8,6 +8,8 @@ import ctypes
 import queue
 import struct
 import threading
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from unifops.cpu.frames import words
@@ -66,25 +68,28 @@ def launch(kernel: str, host: HostBridge, nanoseconds: int, *arguments: Any) -> 
     """Run `module.function` of `unifops.cpu.kernels`. `nanoseconds` is a rough guess at one thread's time."""
     if tape := recording.get():
         tape.launches.append(Launch(kernel, nanoseconds, arguments))
-    run(kernel, host, nanoseconds, b"".join([words(host, value) for value in arguments]))
+    header, start = starter(kernel, host, nanoseconds)
+    if start(b"".join([header, *[words(host, value) for value in arguments]])):
+        raise out_of_memory(kernel)
 
 
-def run(kernel: str, host: HostBridge, nanoseconds: int, frame: bytes) -> None:
-    entry, start = load(kernel).address, load("team.launch").run
-    threads, openmp, helpers = nanoseconds // _NANOSECONDS_PER_THREAD, None, _helpers
-    if threads > 1:
-        theirs, openmp = host.threads()
-        available = thread_count(theirs)
-        openmp = openmp if available == theirs and not _forked else None
-        threads = available if openmp else min(threads, available)  # OpenMP restarts threads when the count changes
+def out_of_memory(kernel: str) -> MemoryError:
+    return MemoryError(f"unifops: no memory for the working space of {kernel}")
 
-    if threads > 1 and openmp:
-        failed = start(_HEADER(entry, threads, *openmp, 0) + frame)
-    elif threads <= 1 or helpers.in_use.locked():  # another Python thread may have them
-        failed = start(_HEADER(entry, 1, 0, 0, 0) + frame)
-    else:
-        with helpers.in_use:
-            helpers.wake(threads - 1)
-            failed = start(_HEADER(entry, threads, 0, 0, helpers.board) + frame)
-    if failed:
-        raise MemoryError(f"unifops: no memory for the working space of {kernel}")
+
+def starter(kernel: str, host: HostBridge, nanoseconds: int) -> tuple[bytes, Callable[[bytes], int]]:
+    """What goes before a kernel's arguments, and the function that runs it on both and says if memory ran out."""
+    entry, start, threads = load(kernel).address, load("team.launch").run, nanoseconds // _NANOSECONDS_PER_THREAD
+    return (b"", partial(_share, entry, start, host, threads)) if threads > 1 else (_HEADER(entry, 1, 0, 0, 0), start)
+
+
+def _share(entry: int, start: Callable[[bytes], int], host: HostBridge, threads: int, frame: bytes) -> int:
+    (theirs, openmp), helpers = host.threads(), _helpers
+    available = thread_count(theirs)
+    if openmp and 1 < available == theirs and not _forked:  # all of them, as OpenMP restarts its team for a new count
+        return start(_HEADER(entry, available, *openmp, 0) + frame)
+    if available == 1 or helpers.in_use.locked():  # another Python thread may have them
+        return start(_HEADER(entry, 1, 0, 0, 0) + frame)
+    with helpers.in_use:
+        helpers.wake(min(threads, available) - 1)
+        return start(_HEADER(entry, min(threads, available), 0, 0, helpers.board) + frame)

@@ -2,7 +2,8 @@
 
 A model makes the same few calls for every layer and token, and when decoding, checking one takes longer than its
 kernel does. So each call gets a key: its options, the layout of every array, and the values of its indices. The second
-call with a key is recorded, and later ones run that plan on their own arrays.
+call with a key is recorded, and later ones run that plan on their own arrays. A cache's lengths change with every
+token, so the key has only their magnitude, and the plan follows them.
 """
 
 import functools
@@ -26,7 +27,7 @@ _MOST_KEYS = 512  # per op
 _LONGEST_KEY = 512
 _MOST_INDICES = 1024
 _SEEN_ONCE, _UNREPEATABLE = "seen once", "unrepeatable"
-_CONTAINERS = {tuple, list, KVCache, RopeTable}
+_CONTAINERS = {tuple, list, RopeTable}
 
 
 class _Keyer:
@@ -34,12 +35,13 @@ class _Keyer:
 
     def __init__(self, cls: type, framework: Framework, host: HostBridge) -> None:
         self.framework, self.host, self._classes = framework, host, {cls}
-        self._constants = {type(None), bool, int, float, str, type, Rope, *map(type, framework.dtypes.values())}
+        self._constants = {type(None), bool, int, float, str, type, Rope, type(framework.dtypes["float32"])}
         # FP8 codes may be uint8.
         self.index_dtypes = {framework.dtypes.get(name) for name in ("bool", *INTEGERS) if name != "uint8"}
+        self._length_dtypes = {framework.dtypes["int32"], framework.dtypes["int64"]}
 
-    def read(self, values: Iterable[Any], key: list[Any], arrays: list[Array]) -> bool:
-        """Add `values` to `key`, and their arrays to `arrays`. False if one of them cannot be part of a key."""
+    def read(self, values: Iterable[Any], key: list[Any], arrays: list[Array], lengths: list[int]) -> bool:
+        """Add `values` to `key`, and their arrays and cache lengths to those. False if they cannot have a key."""
         classes, layout_of, index_dtypes = self._classes, self.host.layout, self.index_dtypes
         for value in values:
             cls = type(value)
@@ -54,14 +56,30 @@ class _Keyer:
                 key += cls, value
             elif cls in _CONTAINERS:
                 key += cls, len(value)
-                if len(key) + len(value) > _LONGEST_KEY or not self.read(value, key, arrays):
+                if len(key) + len(value) > _LONGEST_KEY or not self.read(value, key, arrays, lengths):
+                    return False
+            elif cls is KVCache:
+                if not self.read(self._without_lengths(value, key, lengths), key, arrays, lengths):
                     return False
             elif self.framework.owns(cls):
                 classes.add(cls)  # for the next call
                 return False
+            elif isinstance(value, np.dtype):  # each has a class of its own
+                key += cls, value
             elif not (cls is np.ndarray and value.dtype.kind in "biu" and _read_indices(value, key)):
                 return False
         return True
+
+    def _without_lengths(self, cache: KVCache, key: list[Any], lengths: list[int]) -> Iterable[Any]:
+        """What is left to read of a cache. Lengths in any unusual form are, and become part of the key."""
+        keys, values, held, offsets = cache
+        layout = self.host.layout(held) if type(held) in self._classes else None
+        if layout is None or layout[0] not in self._length_dtypes or held.ndim != 1:
+            key.append(KVCache)
+            return cache
+        lengths += held.tolist()
+        key += KVCache, layout, max(lengths, default=0).bit_length()
+        return keys, values, offsets
 
 
 def _read_indices(values: Any, key: list[Any]) -> bool:
@@ -95,16 +113,17 @@ def replayable(function: Callable[Parameters, Result]) -> Callable[Parameters, R
         choice, reports = current_scope()
         parts: list[Any] = [keyer, mode, choice, *kwargs]
         arrays: list[Array] = []
-        if reports or not keyer.read((*args, *kwargs.values()), parts, arrays):
+        lengths: list[int] = []
+        if reports or not keyer.read((*args, *kwargs.values()), parts, arrays, lengths):
             return op(*args, **kwargs)
 
         plan = plans.get(key := tuple(parts))
         if type(plan) is Plan:
-            result: Result | None = plan(arrays)
+            result: Result | None = plan(arrays, lengths)
             if result is not None:
                 return result
         elif plan is _SEEN_ONCE:
-            result, plans[key] = _record(keyer, arrays, functools.partial(op, *args, **kwargs))
+            result, plans[key] = _record(keyer, arrays, lengths, functools.partial(op, *args, **kwargs))
             return result
         if plan is not _UNREPEATABLE:
             if len(plans) >= _MOST_KEYS:
@@ -115,8 +134,10 @@ def replayable(function: Callable[Parameters, Result]) -> Callable[Parameters, R
     return call
 
 
-def _record(keyer: _Keyer, arrays: list[Array], run: Callable[[], Result]) -> tuple[Result, Plan | str]:
-    token = recording.set(tape := Tape([], [], []))
+def _record(
+    keyer: _Keyer, arrays: list[Array], lengths: list[int], run: Callable[[], Result]
+) -> tuple[Result, Plan | str]:
+    token = recording.set(tape := Tape())
     try:
         with explain() as report:
             result = run()
@@ -126,6 +147,6 @@ def _record(keyer: _Keyer, arrays: list[Array], run: Callable[[], Result]) -> tu
         return result, _UNREPEATABLE
     keyed = [array for array in arrays if array.dtype in keyer.index_dtypes]
     try:
-        return result, Plan(keyer.framework, keyer.host, arrays, keyed, tape, result)
+        return result, Plan(keyer.framework, keyer.host, arrays, keyed, lengths, tape, result)
     except UnrepeatableError:
         return result, _UNREPEATABLE

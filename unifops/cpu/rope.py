@@ -1,4 +1,4 @@
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
 
@@ -10,7 +10,19 @@ from unifops.padding import Tokens
 from unifops.plugin import Array, Call, HostArray
 from unifops.rotary import RopeTable
 
-_NO_ROTATION = (0, False, 1.0, None, None, None, None, None, None)
+
+class Angles(NamedTuple):
+    """The kernels' record of that name. The default rotates nothing."""
+
+    pairs: int = 0
+    interleaved: bool = False
+    magnitude: float = 1.0
+    cos: Array | None = None
+    sin: Array | None = None
+    frequencies: Table | None = None
+    axes: Table | None = None
+    positions: Table | None = None
+    firsts: Table | None = None
 
 
 def apply_rope(call: Call, args: ApplyRope) -> Array:
@@ -21,21 +33,21 @@ def apply_rope(call: Call, args: ApplyRope) -> Array:
     return out
 
 
-def angles(rotation: Rotation | None, tokens: Tokens, firsts: HostArray | None) -> tuple[Any, ...]:
-    """The fields of a kernel's `Angles`. `firsts` is each sequence's first position, or None for zeros."""
+def angles(rotation: Rotation | None, tokens: Tokens, firsts: HostArray | None) -> Angles:
+    """`firsts` is each sequence's first position, or None for zeros."""
     if rotation is None:
-        return _NO_ROTATION
+        return Angles()
     rope, positions = rotation
     if isinstance(rope, RopeTable):
-        return rope.cos.shape[2], rope.interleaved, 1.0, rope.cos, rope.sin, None, None, None, None
+        return Angles(rope.cos.shape[2], rope.interleaved, 1.0, rope.cos, rope.sin)
     spectrum = rope.spectrum
     if spectrum.context is None:
         frequencies = spectrum.frequencies[None]
     else:
         frequencies = spectrum.at_lengths(np, np.asarray, _lengths(tokens, positions, firsts)[:, None])
     axes = spectrum.axes if positions is not None and len(positions) > 1 else None
-    tables = map(Table, (frequencies, axes, positions, firsts))
-    return rope.dim // 2, rope.interleaved, spectrum.magnitude, None, None, *tables
+    tables = *map(Table, (frequencies, axes, positions)), Table(firsts, advances=firsts is not None)
+    return Angles(rope.dim // 2, rope.interleaved, spectrum.magnitude, None, None, *tables)
 
 
 def _lengths(tokens: Tokens, positions: HostArray | None, firsts: HostArray | None) -> HostArray:

@@ -1,6 +1,7 @@
 """A record of what one call allocates, launches and overwrites."""
 
 from contextvars import ContextVar
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from unifops.plugin import Array
@@ -12,10 +13,13 @@ class Launch(NamedTuple):
     arguments: tuple[Any, ...]
 
 
-class Tape(NamedTuple):
-    allocations: list[Array]
-    launches: list[Launch]
-    donations: list[Array]
+@dataclass
+class Tape:
+    allocations: list[Array] = field(default_factory=list)
+    launches: list[Launch] = field(default_factory=list)
+    donations: list[Array] = field(default_factory=list)
+    longest: list[int] | None = None
+    """For each row, a length of the cache up to which the call would have done the same."""
 
 
 recording: ContextVar[Tape | None] = ContextVar("unifops.tape", default=None)

@@ -69,6 +69,14 @@ def weights_and_state(trial: Trial, dtype: str) -> None:
     trial(**draw(trial, RAGGED, dtype=dtype), donate=True)
 
 
+@case({"whole": 3, "but_for_a_slot": 4})
+def state_with_channels_first(trial: Trial, slots: int) -> None:
+    """As transformers and causal-conv1d keep it."""
+    for time, donate in ((1, True), (2, True), (1, False)):
+        state = trial.normal(2, 70, slots)[:, :, -3:].mT
+        trial(**draw(trial, Batch(2, time), channels=70) | {"state": state}, donate=donate)
+
+
 @case()
 def silu_far_from_zero(trial: Trial) -> None:
     x = trial.array([-60000, -1000, -100, -88, -20, 0, 20], 1, 1, 7)

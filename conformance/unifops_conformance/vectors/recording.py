@@ -19,6 +19,7 @@ from .manifest import EXPECTED, INPUTS, MANIFEST, Vector, encode_manifest
 _LEFT_OUT = (
     "*layout*",
     "*donated",
+    "state_with_channels_first",
     "padding/*_list",
     "padding/*_numpy",
     "padding/*_int32",

@@ -2,13 +2,32 @@
 
 from collections.abc import Callable
 
-from unifops.cpu.kernels.native import I8, I16, I32, Floats, inline, primitive, read, routine, shuffle, switch, write
+from unifops.cpu.kernels.native import (
+    I1,
+    I8,
+    I16,
+    I32,
+    Floats,
+    constant,
+    inline,
+    loop,
+    primitive,
+    read,
+    read_masked,
+    routine,
+    shuffle,
+    switch,
+    write,
+    write_masked,
+)
+from unifops.cpu.kernels.simd import where
 from unifops.cpu.kernels.tensors import (
     CACHE_LINE,
     Row,
     Tensor,
     address_of,
     copy_row,
+    given,
     is_dense,
     item_size,
     prefetch,
@@ -74,3 +93,36 @@ def _turner(packed: bool) -> Callable[[Row, Row, int], None]:
 
 
 _turn_square, _turn_packed = _turner(packed=False), _turner(packed=True)
+
+
+@routine
+def copy_column(target: Row, source: Row, count: int) -> None:
+    """`copy_row`, but quicker where either is a column of a narrow matrix, as in a conv state with channels first."""
+    size = item_size(target)
+    stride, whole = max(target.step, source.step), count & -LANES
+    fits = given(source) and size in (2, 4) and stride in (3 * size, 4 * size)
+    if not (fits and min(target.step, source.step) in (size, stride)):
+        return copy_row(target, source, count)
+    _copy_spaced(target, source, whole, stride)
+    return copy_row(skip(target, whole), skip(source, whole), count - whole)
+
+
+@primitive
+def _copy_spaced(target: Row, source: Row, count: int, stride: int) -> None:
+    """Masks keep the elements in between from being read or written."""
+    layouts = {gap * size: (gap, element) for gap in (3, 4) for size, element in ((2, I16), (4, I32))}
+    for gap, element in switch(stride, layouts):
+        lanes, dense = (
+            gap * LANES,
+            where(is_dense(target), constant(2, I8), where(is_dense(source), constant(1, I8), 0)),
+        )
+        mask = constant([int(lane % gap == 0) for lane in range(lanes)], I1, lanes)
+        for gathers, scatters in switch(dense, {0: (True, True), 1: (False, True), 2: (True, False)}):
+            for at in loop(0, count, LANES):
+                old, new = skip(source, at).address, skip(target, at).address
+                values = read_masked(old, element, mask) if gathers else read(old, element, LANES)
+                values = shuffle(values, range(0, lanes, gap)) if gathers else values
+                if scatters:
+                    write_masked(new, shuffle(values, [lane // gap for lane in range(lanes)]), mask)
+                else:
+                    write(new, values)

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from unifops.cpu.kernels.codecs import INPUTS
-from unifops.cpu.kernels.columns import densified, is_transposed
+from unifops.cpu.kernels.columns import copy_column, densified, is_transposed
 from unifops.cpu.kernels.native import (
     I64,
     Floats,
@@ -104,7 +104,7 @@ def causal_conv1d(
                     source = skip(row(dense, sequence.row, t), channel)
                 recent[slot] = source.address if in_place else address_of(ring + slot * pitch)
                 if not in_place:
-                    copy_row(Row(recent[slot], x.kind, size), source, count)
+                    copy_column(Row(recent[slot], x.kind, size), source, count)
                 slot = 0 if slot == history else slot + 1
                 if rank < start:
                     continue
@@ -124,7 +124,7 @@ def causal_conv1d(
         if sequence.count or new_state.address != state.address:
             for slot in range(history):
                 source = skip(_input(x, state, sequence, sequence.count - history + slot, history), channel)
-                copy_row(
+                copy_column(
                     skip(row(new_state, sequence.number, slot), channel), source, min(_CHANNELS, channels - channel)
                 )
     clear_padding(worker, tokens, out)

@@ -188,6 +188,18 @@ def write(address: Any, value: Any) -> None:
     builder().store(value.ir, pointer(address, value.type).ir, align=1)
 
 
+def read_masked(address: Any, element: ir.Type, mask: Any) -> Any:
+    """Zeros where the mask is false, without touching that memory."""
+    zeros = constant(0, element, mask.lanes)
+    name = f"llvm.masked.load.v{mask.lanes}{element.intrinsic_name}.p0"
+    return call(name, zeros.type, pointer(address, I8), constant(1, I32), mask, zeros)
+
+
+def write_masked(address: Any, value: Any, mask: Any) -> None:
+    name = f"llvm.masked.store.v{mask.lanes}{value.element.intrinsic_name}.p0"
+    call(name, ir.VoidType(), value, pointer(address, I8), constant(1, I32), mask)
+
+
 class Variable:
     """A value that a primitive's loop updates. LLVM keeps it in a register."""
 
