@@ -9,7 +9,8 @@ import pytest
 
 import unifops
 from unifops.cli import main
-from unifops_conformance.vectors.files import DTYPES, MAX_BYTES, encode_tensors, read_tensors
+from unifops.files import DTYPES
+from unifops_conformance.vectors.files import MAX_BYTES, encode_tensors, read_tensors
 
 FORMAT_1 = Path(__file__).parent / "data" / "vectors_format_1"
 CONV = "causal_conv1d-rollback-0-float32"

@@ -6,10 +6,10 @@ from collections.abc import Sequence
 from xml.etree import ElementTree
 
 import unifops
+from unifops.text import printable_lines
 
 from .report import Report
 from .runner import Outcome, Result
-from .text import printable_lines
 
 _MARKUP = re.compile(r"([\\`*<>\[\]|&])")
 _SHORT = {"float32": "f32", "bfloat16": "bf16", "float16": "f16", "float64": "f64"}

@@ -6,9 +6,10 @@ from dataclasses import dataclass, field
 from textwrap import indent
 from typing import Any
 
+from unifops.text import printable_lines
+
 from .runner import Outcome, Result, select
 from .subject import Subject
-from .text import printable_lines
 
 _FAILURES_SHOWN = 12
 _HEADINGS = {

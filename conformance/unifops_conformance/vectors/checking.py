@@ -8,9 +8,11 @@ from typing import NamedTuple
 
 import numpy as np
 
+from unifops.files import DTYPES, FileError, MissingFileError
+
 from ..comparisons import MismatchError
 from .calls import Call, numpy_subject
-from .files import DTYPES, FileError, MissingFileError, Tensors, read_tensors
+from .files import Tensors, read_tensors
 from .manifest import EXPECTED, INPUTS, MANIFEST, Vector
 from .mixups import Detective, MixUp
 

@@ -6,8 +6,10 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import TypeVar
 
+from unifops.files import FileError, require_vacant
+from unifops.text import printable
+
 from ..filters import add_filters, chosen_filters, names, narrow
-from ..text import printable
 
 # The rest is imported late: every `unifops` command loads this module to build its help.
 
@@ -30,8 +32,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     """Return 1 for wrong or missing outputs, and 2 for bad usage or vectors that cannot be read or written."""
-    from .files import FileError
-
     try:
         return int(arguments.action(arguments))
     except (FileError, LookupError) as error:
@@ -41,7 +41,6 @@ def run(arguments: argparse.Namespace) -> int:
 
 def _write(arguments: argparse.Namespace) -> int:
     """Write each call's inputs and expected outputs as safetensors, with a JSON manifest."""
-    from .files import require_vacant
     from .recording import record, select_sources, write
 
     filters = chosen_filters(arguments)

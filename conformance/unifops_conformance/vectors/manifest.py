@@ -9,9 +9,10 @@ from pathlib import Path
 from typing import Any
 
 import unifops
+from unifops.files import DTYPES, FileError, read_bytes
 
 from .calls import OPTIONS
-from .files import DTYPES, FileError, read_bytes
+from .files import MAX_BYTES
 
 MANIFEST, INPUTS, EXPECTED = Path("manifest.json"), Path("inputs"), Path("expected")
 FORMAT, VERSION = "unifops-vectors", 1
@@ -48,8 +49,9 @@ def encode_manifest(vectors: Iterable[Vector]) -> bytes:
 
 def read_manifest(folder: Path) -> list[Vector]:
     path = folder / MANIFEST
+    text = read_bytes(path, MAX_BYTES)
     try:
-        manifest = json.loads(read_bytes(path))
+        manifest = json.loads(text)
         _limit_depth(manifest)
     except RecursionError:
         raise FileError(path, f"is nested more than {MAX_DEPTH} levels deep") from None

@@ -7,12 +7,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from unifops.files import DTYPE_CODES, new_folder
+
 from ..cases import CASES, Case
 from ..filters import Filters, fits, narrow
 from ..trial import Trial
 from .answers import Answer, answer, expected_tensors, rounded
 from .calls import Call, flatten, numpy_subject
-from .files import DTYPES, encode_tensors, write_folder
+from .files import encode_tensors
 from .manifest import EXPECTED, INPUTS, MANIFEST, Vector, encode_manifest
 
 # These try what files cannot hold (memory, Python types, a model's config), or repeat other cases at length.
@@ -45,7 +47,6 @@ _LARGE = (
     "span/prefill",
 )
 _ALSO_CALLED = {"fp8_dequantize": ("pack_ue8m0", "unpack_ue8m0")}  # ops with no cases of their own
-_DTYPE_CODES = {name: code for code, name in DTYPES.items()}
 
 
 class Source(NamedTuple):
@@ -109,7 +110,7 @@ def record(source: Source) -> Iterator[Recording]:
         if (small or large) and (inputs, call.options) not in seen:
             seen.append((inputs, call.options))
             name = f"{op}-{case.name.replace('/', '.')}-{number}-{dtype}"
-            dtypes = {output: _DTYPE_CODES[x.dtype.name] for output, x in outputs.items()}
+            dtypes = {output: DTYPE_CODES[x.dtype.name] for output, x in outputs.items()}
             yield Recording(Vector(name, op, case.name, dtype, call.options, dtypes), inputs, expected)
 
 
@@ -121,5 +122,8 @@ def write(folder: Path, recordings: Iterable[Recording]) -> int:
         contents |= {INPUTS / vector.file: inputs, EXPECTED / vector.file: expected}
         vectors.append(vector)
     contents[MANIFEST] = encode_manifest(vectors)
-    write_folder(folder, contents)
+    with new_folder(folder) as draft:
+        for path, data in contents.items():
+            (draft / path).parent.mkdir(exist_ok=True)
+            (draft / path).write_bytes(data)
     return sum(map(len, contents.values()))

@@ -7,7 +7,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from ..text import printable
+from unifops.text import printable
+
 from .checking import Outcome, Verdict
 
 _FAILURES_SHOWN = 12

@@ -1,0 +1,1 @@
+"""Model folders in safetensors format, read and converted without a framework."""
