@@ -1,6 +1,5 @@
 import copy
 import json
-import shutil
 from pathlib import Path
 
 import pytest
@@ -204,10 +203,9 @@ def test_a_revision_in_the_hub_s_cache_with_its_own_code(tmp_path, python):
         import sys
         import unifops_torch
         assert "transformers" not in sys.modules
+        hub = dict(revision="v1", cache_dir={str(tmp_path)!r}, local_files_only=True)
         for trust in (None, True):
-            model = unifops_torch.from_pretrained(
-                "someone/tiny", revision="v1", cache_dir={str(tmp_path)!r}, local_files_only=True, trust_remote_code=trust
-            )
+            model = unifops_torch.from_pretrained("someone/tiny", trust_remote_code=trust, **hub)
             print(type(model).__name__, model.generation_config.max_new_tokens, model.name_or_path)
     """
     printed = python(source, HF_MODULES_CACHE=tmp_path / "modules", HF_HUB_OFFLINE=1)
@@ -219,7 +217,7 @@ def test_loading_allocates_nothing_for_fp8_weights(tmp_path):
     folder = narrow(tmp_path / "wide", tmp_path / "fp8")
     with torch.profiler.profile(profile_memory=True) as profile:
         from_pretrained(folder, dtype=torch.bfloat16)
-    made = [each.self_cpu_memory_usage for each in profile.events() if "from_file" not in each.name]
+    made = [each.self_cpu_memory_usage for each in profile.events() if each.name.startswith("aten::")]
     assert 0 < sum(size for size in made if size > 0) < (folder / "model.safetensors").stat().st_size / 4
 
 
@@ -243,4 +241,3 @@ def test_smollm2_keeps_its_loss(tmp_path, capsys):
     with torch.no_grad(), unifops.explain() as report:
         assert abs(model(ids, labels=ids).loss - wide(ids, labels=ids).loss) < 0.1
     assert [(each.op, each.ran) for each in report.calls] == [("fp8_linear", "cpu")] * 210
-    shutil.rmtree(tmp_path / "fp8")

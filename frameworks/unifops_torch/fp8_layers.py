@@ -64,9 +64,8 @@ class FP8Experts(_Frozen):
         experts, counts = (each.tolist() for each in choices.unique_consecutive(return_counts=True))
 
         def project(name: str, x: Tensor) -> Tensor:
-            return torch.cat(
-                [self.project(each, name, rows) for each, rows in zip(experts, x.split(counts), strict=True)]
-            )
+            shares = zip(experts, x.split(counts), strict=True)
+            return torch.cat([self.project(expert, name, share) for expert, share in shares])
 
         if not experts:
             return hidden_states

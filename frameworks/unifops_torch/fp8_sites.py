@@ -16,21 +16,21 @@ from transformers.core_model_loading import (
     rename_source_key,
 )
 
-from unifops_torch.fp8_layers import FP8Linear, FusedExperts, SeparateExperts, Weight
+from unifops_torch.fp8_layers import Block, FP8Linear, FusedExperts, SeparateExperts, Weight
 
 _ONE_EXPERT = re.compile(r".*\.(\d+)\.(\w+)\.weight")
 
 
 class Site(NamedTuple):
-    """A module, the `parameters` that it does without, their `sources` in the checkpoint, and its successor."""
+    """A module, the parameters that stay FP8, their blocks, and what makes its successor from the rest of it."""
 
     path: str
     parameters: list[str]
-    sources: list[str]
+    blocks: list[Block]
     successor: Callable[[Any], nn.Module]
 
 
-class _Source(NamedTuple):
+class Source(NamedTuple):
     """A tensor of the checkpoint, and what transformers would do to it. `part` is its rank in a concatenation."""
 
     name: str
@@ -38,8 +38,7 @@ class _Source(NamedTuple):
     part: int
 
 
-def find_sites(model: Any, weights: Mapping[str, Weight], others: Iterable[str]) -> Iterator[Site]:
-    sources = _trace(model, [*weights, *others])
+def find_sites(model: Any, sources: Mapping[str, list[Source]], weights: Mapping[str, Weight]) -> Iterator[Site]:
     tied = {*model.all_tied_weights_keys, *model.all_tied_weights_keys.values()}
     for path, module in model.named_modules():
         if not (names := _replaceable(module)):
@@ -49,10 +48,10 @@ def find_sites(model: Any, weights: Mapping[str, Weight], others: Iterable[str])
         if all(found.values()) and all(name in weights for name in stored) and f"{path}.weight" not in tied:
             successor = _successor(module, found, weights)
             if successor:
-                yield Site(path, names, stored, successor)
+                yield Site(path, names, [weights[name][2] for name in stored], successor)
 
 
-def _trace(model: Any, names: Iterable[str]) -> dict[str, list[_Source]]:
+def trace(model: Any, names: Iterable[str]) -> dict[str, list[Source]]:
     """The sources of each parameter, by transformers' own renamings."""
     transforms, parameters = get_model_conversion_mapping(model), model.state_dict()
     renamings = [each for each in transforms if isinstance(each, WeightRenaming)]
@@ -62,18 +61,19 @@ def _trace(model: Any, names: Iterable[str]) -> dict[str, list[_Source]]:
         for each in converters
         for part, pattern in enumerate(each.source_patterns)
     }
-    sources = defaultdict(list)
+    sources: dict[str, list[Source]] = {name: [] for name in parameters}
     for name in names:
         target, pattern = rename_source_key(name, renamings, converters, model.base_model_prefix, parameters)
         if target not in parameters and name in parameters:
             target, pattern = name, None
-        sources[target].append(_Source(name, *treatments.get(pattern, (set(), 0))))
+        if target in parameters:
+            sources[target].append(Source(name, *treatments.get(pattern, (set(), 0))))
     return sources
 
 
 def _replaceable(module: Any) -> list[str]:
     """The weights of a module whose maths we know, in the order of their use."""
-    if type(module) is nn.Linear or type(module).__name__ == "FalconLinear":
+    if type(module) is nn.Linear or type(module).__name__ == "FalconLinear":  # other subclasses change the maths
         return ["weight"]
     if getattr(module, "is_concatenated", False) and not (module.is_transposed or module.has_post_expert_norm):
         names = ["gate_up_proj" if module.has_gate else "up_proj", "down_proj"]
@@ -82,7 +82,7 @@ def _replaceable(module: Any) -> list[str]:
 
 
 def _successor(
-    module: nn.Module, found: Mapping[str, list[_Source]], weights: Mapping[str, Weight]
+    module: nn.Module, found: Mapping[str, list[Source]], weights: Mapping[str, Weight]
 ) -> Callable[[Any], nn.Module] | None:
     """None unless the stored weights fill the module exactly, as they are or by stacking."""
     shapes = {name: module.get_parameter(name).shape for name in found}

@@ -4,21 +4,24 @@ transformers loads everything else from a state dict, in which each FP8 weight i
 that hold stand-ins are then replaced. So its dequantizer never runs, and none of its globals change.
 """
 
-import copy
 import os
+import warnings
 from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
 from safetensors.torch import load_file
+from transformers.dynamic_module_utils import get_class_from_dynamic_module
 from transformers.utils import cached_file
 
 import unifops
 from unifops.checkpoints.folder import CONFIG, INDEX, WEIGHTS, Checkpoint, read_index
 from unifops.checkpoints.scales import describe, read_weights
-from unifops_torch.fp8_layers import Weight
-from unifops_torch.fp8_sites import Site, find_sites
+from unifops.checkpoints.selection import module_of
+from unifops.plugin import FLOATS
+from unifops_torch.fp8_sites import Site, find_sites, trace
+from unifops_torch.host import TORCH_DTYPES
 
 _GENERATION_CONFIG = "generation_config.json"
 _HUB_OPTIONS = "cache_dir", "force_download", "local_files_only", "proxies", "revision", "subfolder", "token"
@@ -39,38 +42,24 @@ def from_pretrained(
     """
     if refused := [option for option in _REFUSED_OPTIONS if options.pop(option, None) is not None]:
         raise TypeError(f"from_pretrained: {refused[0]} is not supported")
-    device = _one_device(device_map)
+    name, device, trust = os.fspath(name), _one_device(device_map), options.pop("trust_remote_code", None)
     hub = {option: options.pop(option) for option in _HUB_OPTIONS if option in options}
     checkpoint = Checkpoint(_fetch(name, hub))
-    scaled, others = read_weights(checkpoint)
-
     stated = dtype, options.pop("torch_dtype", None), checkpoint.setting("dtype"), checkpoint.setting("torch_dtype")
-    dtype = next((each for each in stated if each not in (None, "auto")), torch.bfloat16)
-    trust = options.pop("trust_remote_code", None)
-    config, options = transformers.AutoConfig.from_pretrained(
+    dtype = _float_dtype(next((each for each in stated if each not in (None, "auto")), "bfloat16"))
+    config, unused = transformers.AutoConfig.from_pretrained(
         name, return_unused_kwargs=True, trust_remote_code=trust, **hub, **options
     )
-    options = {option: value for option, value in options.items() if option not in {*_HUB_OPTIONS, "name_or_path"}}
-    skeleton = _build_skeleton(config, auto_class, trust, hub)
+    options = {option: value for option, value in options.items() if option in unused}
     if (checkpoint.folder / _GENERATION_CONFIG).exists() and options.get("generation_config") is None:
         options["generation_config"] = transformers.GenerationConfig.from_pretrained(checkpoint.folder)
 
-    mapped = {key: each for file in checkpoint.shards for key, each in load_file(checkpoint.folder / file).items()}
-    weights = {
-        key: (mapped[key], mapped[scales.name].reshape(scales.shape), block)
-        for key, (_, scales, block) in scaled.items()
-    }
-    sites = list(find_sites(skeleton, weights, others))
-    state = {key: mapped[key] for key in others} | _stand_ins(skeleton, sites, weights, dtype)
+    skeleton = _build_skeleton(config, auto_class, trust, hub)
+    state, sites = _read_state(checkpoint, skeleton, dtype)
     loaded = type(skeleton).from_pretrained(None, config=skeleton.config, state_dict=state, dtype=dtype, **options)
     model = loaded[0] if options.get("output_loading_info") else loaded
     _take_over(model, sites)
-
-    # For `save_pretrained`.
-    wide = [path for path, module in model.named_modules() if _holds_a_matrix(module)]
-    blocks = [block for _, _, block in weights.values() if None not in block]
-    model.config.quantization_config = describe(blocks[0] if blocks else (None, None), wide)
-    model.name_or_path = model.config.name_or_path = os.fspath(name)
+    model.name_or_path = model.config.name_or_path = name
     model.to(device)
     return loaded
 
@@ -84,13 +73,19 @@ def _one_device(device_map: Any) -> torch.device:
         raise ValueError(f"from_pretrained: device_map must be one device, got {device_map!r}") from None
 
 
-def _fetch(name: str | os.PathLike[str], hub: dict[str, Any]) -> Path:
+def _float_dtype(given: Any) -> torch.dtype:
+    if (name := str(given).removeprefix("torch.")) not in FLOATS:
+        raise ValueError(f"from_pretrained: dtype is that of the activations, one of {', '.join(FLOATS)}; got {given}")
+    return TORCH_DTYPES[name]
+
+
+def _fetch(name: str, hub: dict[str, Any]) -> Path:
     """The model's folder, into which a model on the hub is first downloaded."""
     if Path(name).exists() or Path(name).is_absolute():
         return Path(name, hub.get("subfolder") or "")
 
     def download(file: str, required: bool = False) -> Any:
-        return cached_file(os.fspath(name), file, _raise_exceptions_for_missing_entries=required, **hub)
+        return cached_file(name, file, _raise_exceptions_for_missing_entries=required, **hub)
 
     folder = Path(download(CONFIG, required=True)).parent
     download(_GENERATION_CONFIG)
@@ -102,30 +97,43 @@ def _fetch(name: str | os.PathLike[str], hub: dict[str, Any]) -> Path:
 
 def _build_skeleton(config: Any, auto_class: Any, trust: bool | None, hub: dict[str, Any]) -> Any:
     """The model without its weights."""
-    config = copy.deepcopy(config)
     for part in (config, config.get_text_config(decoder=True)):
         vars(part).pop("quantization_config", None)
-    named = getattr(transformers, (config.architectures or [""])[0], None)
+    named: Any = None if auto_class else getattr(transformers, (config.architectures or [""])[0], None)
+    auto_class = auto_class or transformers.AutoModelForCausalLM
+    if trust and (reference := getattr(config, "auto_map", {}).get(auto_class.__name__)):
+        named = get_class_from_dynamic_module(reference, config.name_or_path, **hub)  # `from_config` has no revision
+    elif getattr(named, "config_class", None) is not type(config):
+        named = None
     with torch.device("meta"):
-        if auto_class is None and getattr(named, "config_class", None) is type(config):
-            return named._from_config(config)  # type: ignore[union-attr]
-        return (auto_class or transformers.AutoModelForCausalLM).from_config(config, trust_remote_code=trust)
+        return named._from_config(config) if named else auto_class.from_config(config, trust_remote_code=False)
 
 
-def _stand_ins(skeleton: Any, sites: list[Site], weights: dict[str, Weight], dtype: Any) -> dict[str, torch.Tensor]:
-    """What transformers loads in place of the FP8 weights: one NaN if a site takes them over, or else their values."""
-    nothing = torch.tensor(torch.nan, dtype=getattr(torch, dtype) if isinstance(dtype, str) else dtype)
-    state, homeless = {}, dict(weights)
-    for site in sites:
-        # A linear layer keeps its stored name, so that `save_pretrained` learns which renamings to undo.
-        for parameter in (f"{site.path}.{name}" for name in site.parameters):
-            key = site.sources[0] if len(site.sources) == 1 else parameter
-            state[key] = nothing.expand(skeleton.get_parameter(parameter).shape)
-        for source in site.sources:
-            del homeless[source]
-    for key, (codes, scales, block) in homeless.items():
-        state[key] = unifops.fp8_dequantize(codes, scales, block=block, dtype=nothing.dtype)
-    return state
+def _read_state(checkpoint: Checkpoint, skeleton: Any, dtype: torch.dtype) -> tuple[dict[str, Any], list[Site]]:
+    """What transformers is to load, and the sites that it is to leave to us. The files are mapped, not copied."""
+    scaled, others = read_weights(checkpoint)
+    mapped = {name: each for file in checkpoint.shards for name, each in load_file(checkpoint.folder / file).items()}
+    weights = {
+        name: (mapped[name], mapped[scales.name].reshape(scales.shape), block)
+        for name, (_, scales, block) in scaled.items()
+    }
+    state = {name: mapped[name] for name in (*others, *weights)}
+    sources = trace(skeleton, state)
+    sites = list(find_sites(skeleton, sources, weights))
+    for parameter in (f"{site.path}.{name}" for site in sites for name in site.parameters):
+        stored = [source.name for source in sources.pop(parameter)]
+        for name in stored:
+            del state[name]
+        # A linear layer's goes by its stored name, so that `save_pretrained` learns which renamings to undo.
+        stand_in = torch.tensor(torch.nan, dtype=dtype).expand(skeleton.get_parameter(parameter).shape)
+        state[stored[0] if parameter.endswith(".weight") else parameter] = stand_in
+    if widened := [source.name for each in sources.values() for source in each if source.name in weights]:
+        cause = f"{len(widened)} FP8 weights, such as {widened[0]}, are not plain linear layers or experts"
+        warnings.warn(f"from_pretrained: {cause}, and were widened to {dtype}", stacklevel=3)
+    for name in widened:
+        codes, scales, block = weights[name]
+        state[name] = unifops.fp8_dequantize(codes, scales, block=block, dtype=dtype)
+    return state, sites
 
 
 def _take_over(model: Any, sites: list[Site]) -> None:
@@ -134,9 +142,7 @@ def _take_over(model: Any, sites: list[Site]) -> None:
         for name in site.parameters:
             delattr(module, name)
         model.set_submodule(site.path, site.successor(module).eval())
-
-
-def _holds_a_matrix(module: torch.nn.Module) -> bool:
-    return any(
-        each.ndim > 1 and name.endswith(("weight", "_proj")) for name, each in module.named_parameters("", False)
-    )
+    # For `save_pretrained`. Scales per tensor or per row need no block size.
+    block = next((block for site in sites for block in site.blocks if None not in block), (None, None))
+    wide = [module_of(name) for name, each in model.named_parameters() if each.ndim > 1]
+    model.config.quantization_config = describe(block, wide)
