@@ -231,8 +231,8 @@ def test_smollm2_keeps_its_loss(tmp_path, capsys):
 
     text = (
         "The lighthouse stood on a rock at the mouth of the harbour. Every evening the keeper climbed its stairs, "
-        "cleaned the lens and lit the lamp, and every morning he wrote in his book which ships had passed in the night. "
-        "In winter the storms were so strong that no boat could reach him for weeks, so he kept a store of flour, "
+        "cleaned the lens and lit the lamp, and every morning he wrote down which ships had passed in the night. "
+        "In winter no boat could reach him for weeks, so he kept a store of flour, "
         "oil and dried fish in the cellar, and read the same few books again and again."
     )
     ids = transformers.AutoTokenizer.from_pretrained(tmp_path / "fp8")(text, return_tensors="pt").input_ids

@@ -38,6 +38,8 @@ def positive(text: str) -> int:
 
 def run(arguments: argparse.Namespace) -> int:
     """Return 2, having written nothing, if the model cannot be read, converted or written."""
+    from tqdm import tqdm
+
     from unifops.checkpoints.conversion import carry_out, plan_bf16, plan_fp8
     from unifops.checkpoints.folder import Checkpoint
 
@@ -54,12 +56,13 @@ def run(arguments: argparse.Namespace) -> int:
     except FileError as error:
         print(printable(f"unifops convert: {error}"), file=sys.stderr)
         return 2
-    before = sum(tensor.layout.nbytes for tensor in source.tensors.values())
+    sizes = sum(tensor.layout.nbytes for tensor in source.tensors.values()), size
+    before, after = (tqdm.format_sizeof(each, "B") for each in sizes)
     worst = max(errors, key=errors.__getitem__)
     lines = [
         *_list_wide(plan.wide),
         *([f"not copied: {', '.join(left_behind)}"] if left_behind else []),
-        f"converted {len(errors)} weights to {arguments.to}: {before / 1e6:,.1f} MB became {size / 1e6:,.1f} MB",
+        f"converted {len(errors)} weights to {arguments.to}: {before} became {after}",
         f"worst error: {errors[worst]:.2%} (relative RMS) in {worst}",
         f"wrote {arguments.target}",
     ]
