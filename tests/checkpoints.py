@@ -35,7 +35,7 @@ _HYBRID = {
     "linear_num_value_heads": 2,
 }
 _VISION = {"depth": 1, "hidden_size": 32, "intermediate_size": 32, "num_heads": 2, "out_hidden_size": 32}
-_LATENT = {"q_lora_rank": 16, "kv_lora_rank": 16, "qk_rope_head_dim": 8, "qk_nope_head_dim": 8, "v_head_dim": 16}
+_LATENT = {"q_lora_rank": 16, "kv_lora_rank": 16, "qk_rope_head_dim": 16, "qk_nope_head_dim": 16, "v_head_dim": 16}
 _ROUTED = {"n_routed_experts": 16, "n_group": 1, "topk_group": 1, "first_k_dense_replace": 1}
 
 MODELS = {
@@ -45,9 +45,10 @@ MODELS = {
     "qwen3_next": _TEXT | _MOE | _SHARED | _HYBRID,
     "qwen3_5": {"text_config": _TEXT | _HYBRID, "vision_config": _VISION},
     "qwen3_5_moe": {"text_config": _TEXT | _MOE | _SHARED | _HYBRID, "vision_config": _VISION},
-    "deepseek_v3": _TEXT | _MOE | _LATENT | _ROUTED | {"head_dim": 8},
+    "deepseek_v3": _TEXT | _MOE | _LATENT | _ROUTED,
     "mixtral": _TEXT | {"num_local_experts": 16},
     "gpt_oss": _TEXT | {"num_local_experts": 16, "intermediate_size": 32},
+    "granitemoe": _TEXT | {"num_local_experts": 16},
     "gpt2": {"vocab_size": 64, "n_embd": 32, "n_layer": 2, "n_head": 2, "n_positions": 32},
 }
 

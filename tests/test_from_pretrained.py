@@ -17,7 +17,8 @@ from unifops_torch.fp8_layers import FP8Experts, FP8Linear
 pytestmark = pytest.mark.filterwarnings("error:from_pretrained")
 
 DENSE, MOE = ["llama", "qwen3", "qwen3_5"], ["qwen3_moe", "qwen3_next", "qwen3_5_moe", "deepseek_v3", "mixtral"]
-WIDE = "embed", "lm_head", "visual", ".gate.", "router", "expert_gate", "in_proj_a", "in_proj_b", "kv_a_proj", "conv1d"
+WIDE_MOE = ["gpt_oss", "granitemoe"]
+WIDE = "embed", "lm_head", "visual", ".gate.", "router", "expert_gate", "in_proj_a", "in_proj_b", "conv1d"
 
 
 def assert_close(actual, expected):
@@ -52,14 +53,14 @@ def moe(tmp_path_factory):
 
 
 @pytest.mark.parametrize(
-    ("model_type", "fused"), [*((each, False) for each in (*DENSE, *MOE, "gpt_oss")), *((each, True) for each in MOE)]
+    ("model_type", "fused"), [*((each, False) for each in (*DENSE, *MOE, *WIDE_MOE)), *((each, True) for each in MOE)]
 )
 def test_a_converted_model_is_right_in_both_loaders(model_type, fused, tmp_path):
     model = build(model_type)
     model.save_pretrained(tmp_path / "wide", save_original_format=not fused, max_shard_size="1GB" if fused else "50KB")
     folder = narrow(tmp_path / "wide", tmp_path / "fp8")
     exact = logits(model)
-    rounded = round_weights(model, (*WIDE, "experts") if model_type == "gpt_oss" else WIDE)
+    rounded = round_weights(model, (*WIDE, "experts") if model_type in WIDE_MOE else WIDE)
     expected = logits(model)
     assert (expected - exact).abs().max() > 1e-2
 

@@ -58,6 +58,8 @@ def require_vacant(folder: Path) -> None:
             raise FileError(folder, "already exists; name a new or empty folder")
         if folder.resolve() == Path.cwd():
             raise FileError(folder, "is the working folder, which cannot be replaced; name a folder inside it")
+        if folder.resolve().is_mount():
+            raise FileError(folder, "is a mount point, which cannot be replaced; name a folder inside it")
 
 
 @contextmanager

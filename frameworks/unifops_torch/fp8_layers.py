@@ -1,5 +1,6 @@
 """Layers whose weights stay FP8. Their state dicts have a checkpoint's names."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Self
 
@@ -46,7 +47,7 @@ class FP8Linear(_Frozen):
         return f"{self.in_features}, {self.out_features}, block={self.block}, bias={self.bias is not None}"
 
 
-class FP8Experts(_Frozen):
+class FP8Experts(_Frozen, ABC):
     """Takes the place of transformers' experts, whose emptied module it keeps for the activation."""
 
     def __init__(self, original: nn.Module, order: Sequence[str]) -> None:
@@ -55,16 +56,16 @@ class FP8Experts(_Frozen):
         self.original: Any = original
         *self.inner, self.outer = order
 
-    def project(self, expert: int, name: str, x: Tensor) -> Any:
-        raise NotImplementedError
+    @abstractmethod
+    def project(self, expert: int, name: str, x: Tensor) -> Any: ...
 
     def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
         # Sorted by expert, each one's tokens are a slice, and the steps between the products are taken once for all.
         choices, order = top_k_index.flatten().sort()
-        experts, counts = (each.tolist() for each in choices.unique_consecutive(return_counts=True))
+        experts, counts = (each.tolist() for each in torch.unique_consecutive(choices, return_counts=True))
 
         def project(name: str, x: Tensor) -> Tensor:
-            shares = zip(experts, x.split(counts), strict=True)
+            shares = zip(experts, torch.split(x, counts), strict=True)
             return torch.cat([self.project(expert, name, share) for expert, share in shares])
 
         if not experts:
@@ -72,7 +73,7 @@ class FP8Experts(_Frozen):
         original, x = self.original, hidden_states[order // top_k_index.shape[-1]]
         x = torch.cat([project(name, x) for name in self.inner], dim=-1)
         x = project(self.outer, original._apply_gate(x) if original.has_gate else original.act_fn(x))
-        x = x[order.argsort()].unflatten(0, top_k_index.shape) * top_k_weights[..., None]
+        x = x[order.argsort()].reshape(*top_k_index.shape, -1) * top_k_weights[..., None]
         return x.sum(dim=1).to(hidden_states.dtype)
 
 

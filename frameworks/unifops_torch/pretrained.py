@@ -81,7 +81,7 @@ def _float_dtype(given: Any) -> torch.dtype:
 
 def _fetch(name: str, hub: dict[str, Any]) -> Path:
     """The model's folder, into which a model on the hub is first downloaded."""
-    if Path(name).exists() or Path(name).is_absolute():
+    if Path(name).exists() or Path(name).is_absolute() or name.startswith("."):
         return Path(name, hub.get("subfolder") or "")
 
     def download(file: str, required: bool = False) -> Any:

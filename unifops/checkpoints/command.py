@@ -4,6 +4,7 @@ import argparse
 import re
 import signal
 import sys
+import threading
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -84,6 +85,9 @@ def _list_wide(wide: dict[str, str]) -> Iterator[str]:
 @contextmanager
 def _tidy_termination() -> Iterator[None]:
     """Let `kill` unwind as Ctrl-C does, so that the draft is removed."""
+    if threading.current_thread() is not threading.main_thread():  # which alone may handle signals
+        yield
+        return
     before = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     try:
         yield

@@ -1,6 +1,7 @@
 """Plans a conversion from the headers alone, and then carries it out shard by shard."""
 
 import copy
+from collections import defaultdict
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -11,7 +12,7 @@ from unifops.checkpoints.extras import copy_extras
 from unifops.checkpoints.folder import CONFIG, INDEX, WEIGHTS, Checkpoint, config_parts, write_object
 from unifops.checkpoints.jobs import Copy, Job, Narrow, Widen
 from unifops.checkpoints.scales import CODE_DTYPES, describe, read_weights
-from unifops.checkpoints.selection import KEPT, matches, module_of, select
+from unifops.checkpoints.selection import KEPT, matches, select, wide_modules
 from unifops.checkpoints.shards import Stored, create_shard, flush
 from unifops.files import FileError, new_folder
 
@@ -48,7 +49,7 @@ def plan_fp8(checkpoint: Checkpoint, block: int, pow2: bool, keep: Sequence[str]
         raise FileError(checkpoint.folder, f"nothing would be converted: {_why_nothing(checkpoint, block, keep)}")
     jobs: list[Job] = [Copy(tensor) for name, tensor in checkpoint.tensors.items() if name not in chosen]
     jobs += [Narrow(matrix, block, pow2) for matrices in chosen.values() for matrix in matrices]
-    settings = describe((block, block), map(module_of, wide), pow2)
+    settings = describe((block, block), wide_modules(checkpoint, wide), pow2)
     return Plan(jobs, checkpoint.config | {"quantization_config": settings}, wide)
 
 
@@ -66,15 +67,15 @@ def carry_out(plan: Plan, checkpoint: Checkpoint, target: Path) -> Outcome:
         raise FileError(target, f"is within the source {checkpoint.folder}, which is never changed")
     errors: dict[str, float] = {}
     written: dict[str, Stored] = {}
+    by_file = defaultdict(list)
+    for job in plan.jobs:
+        by_file[job.source.file.name].append(job)
     total = sum(job.source.layout.nbytes for job in plan.jobs)
     with new_folder(target) as draft, tqdm(total=total, unit="B", unit_scale=True, mininterval=0.5) as progress:
         left_behind = copy_extras(checkpoint, draft)
-        for file, shard in checkpoint.shards.items():
-            jobs = [job for job in plan.jobs if job.source.file.name == file]
-            if not jobs:  # it held only scales
-                continue
+        for file, jobs in by_file.items():
             layouts = {name: layout for job in jobs for name, layout in job.outputs().items()}
-            written |= create_shard(draft / file, layouts, shard.metadata)
+            written |= create_shard(draft / file, layouts, checkpoint.shards[file].metadata)
             for job in jobs:
                 error = job.run(written)
                 if not isinstance(job, Copy):

@@ -5,7 +5,7 @@ so an unfamiliar one costs space and never accuracy.
 """
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from fnmatch import fnmatchcase
 from typing import NamedTuple
@@ -39,6 +39,16 @@ _EXPERT_NAMES = {
         ),
         ("gate_proj", "up_proj", "down_proj"),
     ),
+}
+
+# Wide modules that have no tensor of their name, being tied heads, split or renamed. On a GPU they must be listed too.
+_UNSEEN = {
+    **dict.fromkeys(("bert", "big_bird", "ernie", "megatron-bert", "roformer"), ("predictions.decoder",)),
+    **dict.fromkeys(("biogpt", "trocr"), ("output_projection",)),
+    **dict.fromkeys(("gpt_neox", "gpt_neox_japanese"), ("embed_out",)),
+    **dict.fromkeys(("granitemoe", "granitemoehybrid", "granitemoeshared"), ("experts",)),
+    **dict.fromkeys(("gte", "param2moe", "sarvam_moe"), ("q_proj", "k_proj", "v_proj")),
+    "lara_mini": ("in_proj_z", "in_proj_b", "in_proj_a"),
 }
 
 UNKNOWN, UNDIVIDED, KEPT = "not a language model's plain linear layer", "the block does not divide them", "--keep"
@@ -81,8 +91,16 @@ def module_of(name: str) -> str:
     return experts[0] if (experts := _EXPERTS.match(name)) else name.removesuffix(".weight")
 
 
+def wide_modules(checkpoint: Checkpoint, wide: Iterable[str]) -> list[str]:
+    return [*map(module_of, wide), *_UNSEEN.get(_model_type(checkpoint), ())]
+
+
+def _model_type(checkpoint: Checkpoint) -> str:
+    return str(config_parts(checkpoint.config)[-1].get("model_type"))
+
+
 def _linear_layers(checkpoint: Checkpoint, tensor: Stored) -> list[Stored]:
-    name, model_type = tensor.name, str(config_parts(checkpoint.config)[-1].get("model_type"))
+    name, model_type = tensor.name, _model_type(checkpoint)
     if tensor.dtype not in FLOATS or not all(tensor.shape) or _SENSITIVE.search(name) or _drafts(checkpoint, name):
         return []
     if len(tensor.shape) == 2:

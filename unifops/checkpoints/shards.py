@@ -76,7 +76,7 @@ class Shard(NamedTuple):
 def open_shard(path: Path) -> Shard:
     with reading(path) as size:
         try:
-            safetensors.safe_open(path, "numpy", backend="pread")  # type: ignore[no-untyped-call]
+            safetensors.safe_open(path, "numpy", backend="pread")
         except safetensors.SafetensorError as error:
             cause = f"is truncated or not in safetensors format ({size} bytes; {error})"
             with suppress(ValueError, LookupError, TypeError, AttributeError, RecursionError):
