@@ -1,6 +1,6 @@
 """Causal conv1d. A task takes some channels through some tokens, and reads each tap's input where it lies.
 
-Rows that are not dense, or are shorter than a vector, are copied to a ring first.
+Rows that are not dense, or are shorter than a strip, are copied to a ring first.
 """
 
 from collections.abc import Callable
@@ -21,9 +21,10 @@ from unifops.cpu.kernels.native import (
     shuffle,
     switch,
 )
-from unifops.cpu.kernels.simd import fma, load, minimum, silu, store
+from unifops.cpu.kernels.simd import fma, load_strip, minimum, silu, store
 from unifops.cpu.kernels.team import Worker, ceil_div, ceil_to, kernel, scratch, tasks
 from unifops.cpu.kernels.tensors import (
+    CACHE_LINE,
     Row,
     Tensor,
     address_of,
@@ -38,7 +39,7 @@ from unifops.cpu.kernels.tensors import (
     widen,
 )
 from unifops.cpu.kernels.tokens import Sequence, Tokens, clear_padding, locate, sequence_at, time_of, tokens_before
-from unifops.cpu.target import LANES
+from unifops.cpu.target import LANES, STRIP
 
 _CHANNELS = 512  # with four taps, a task's inputs and taps then fit the first-level cache
 _TOKENS = 64
@@ -70,37 +71,31 @@ def causal_conv1d(
     activate: bool,
 ) -> None:
     channels, width, history, size = weight.shape[0], weight.shape[1], new_state.shape[1], item_size(x)
-    pitch, groups = min(_CHANNELS, ceil_to(channels, LANES)), ceil_div(channels, _CHANNELS)
-    conv = Filter(
-        width, pitch, scratch(worker, width * pitch), scratch(worker, pitch), integers(scratch(worker, 2 * width))
-    )
-    ring, recent = scratch(worker, (history + 1) * pitch), integers(scratch(worker, 2 * (history + 1)))
     transposed = is_transposed(x) and tokens.time >= LANES // 2
-    result, turned = (
-        Row(address_of(scratch(worker, LANES)), x.kind, size),
-        scratch(worker, _TOKENS * pitch if transposed else 0),
-    )
-    total, block, loaded = tokens_before(tokens, tokens.sequences), max(_TOKENS, 4 * history), -1
+    span, run = (_CHANNELS // 4, 4 * _TOKENS) if transposed else (_CHANNELS, _TOKENS)
+    pitch, groups, block = min(span, ceil_to(channels, STRIP)), ceil_div(channels, span), max(run, 4 * history)
+    sources, recent = integers(scratch(worker, 2 * width)), integers(scratch(worker, 2 * (history + 1)))
+    conv = Filter(width, pitch, scratch(worker, width * pitch), scratch(worker, pitch), sources)
+    ring, result = scratch(worker, (history + 1) * pitch), Row(address_of(scratch(worker, STRIP)), x.kind, size)
+    turned, total = scratch(worker, (run + LANES) * pitch if transposed else 0), tokens_before(tokens, tokens.sequences)
 
     for task in tasks(worker, ceil_div(total, block) * groups):
-        channel, first = task % groups * _CHANNELS, task // groups * block
-        count, last = min(_CHANNELS, channels - channel), min(first + block, total)
-        if channel != loaded:
-            _load_taps(conv, weight, channel, count)
-            widen(conv.bias, skip(row(bias), channel), count)
-            loaded = channel
+        channel, first = task % groups * span, task // groups * block
+        count, last = min(span, channels - channel), min(first + block, total)
+        _load_taps(conv, weight, channel, count)
+        widen(conv.bias, skip(row(bias), channel), count)
         while first < last:
             sequence, start = locate(tokens, first)
             stop = min(sequence.count, start + last - first)
-            slot, dense, turned_from = 0, x, -_TOKENS
+            slot, dense, turned_until = 0, x, 0
             for rank in range(start - history, stop):
                 source = skip(_input(x, state, sequence, rank, history), channel)
-                in_place = given(source) and is_dense(source) and count >= LANES
-                if transposed and rank >= start:
+                in_place = given(source) and is_dense(source) and count >= STRIP
+                if transposed and rank >= 0:
                     t = time_of(sequence, rank)
-                    if t >= turned_from + _TOKENS:
-                        turned_from, rows = t, min(_TOKENS, time_of(sequence, stop - 1) + 1 - t)
-                        dense = densified(x, sequence.row, t, rows, channel, count, turned)
+                    if t >= turned_until:
+                        turned_until = min(t + run + LANES, time_of(sequence, stop - 1) + 1)
+                        dense = densified(x, sequence.row, t, turned_until - t, channel, count, turned)
                     source = skip(row(dense, sequence.row, t), channel)
                 recent[slot] = source.address if in_place else address_of(ring + slot * pitch)
                 if not in_place:
@@ -110,23 +105,21 @@ def causal_conv1d(
                     continue
                 for tap in range(width):
                     at = slot + tap * dilation
-                    conv.sources[tap] = recent[at - history - 1 if at > history else at]
+                    sources[tap] = recent[at - history - 1 if at > history else at]
                 target = skip(row(out, sequence.row, time_of(sequence, rank)), channel)
-                ahead = skip(_input(x, state, sequence, min(rank + _AHEAD, stop - 1), history), channel).address
-                _convolve(conv, target if count >= LANES else result, max(count, LANES), activate, ahead)
-                if count < LANES:
+                later = time_of(sequence, min(rank + _AHEAD, stop - 1))
+                ahead = skip(row(out if transposed else x, sequence.row, later), channel).address
+                _convolve(conv, target if count >= STRIP else result, max(count, STRIP), activate, ahead)
+                if count < STRIP:
                     copy_row(target, result, count)
             first += stop - start
 
     # A phase of its own, since a donated state is read above. Copying oldest first shifts it safely in place.
     for task in tasks(worker, groups * tokens.sequences):
-        sequence, channel = sequence_at(tokens, task % tokens.sequences), task // tokens.sequences * _CHANNELS
-        if sequence.count or new_state.address != state.address:
-            for slot in range(history):
-                source = skip(_input(x, state, sequence, sequence.count - history + slot, history), channel)
-                copy_column(
-                    skip(row(new_state, sequence.number, slot), channel), source, min(_CHANNELS, channels - channel)
-                )
+        sequence, channel = sequence_at(tokens, task % tokens.sequences), task // tokens.sequences * span
+        for slot in range(history if sequence.count or new_state.address != state.address else 0):
+            source = skip(_input(x, state, sequence, sequence.count - history + slot, history), channel)
+            copy_column(skip(row(new_state, sequence.number, slot), channel), source, min(span, channels - channel))
     clear_padding(worker, tokens, out)
 
 
@@ -143,14 +136,15 @@ def _convolver(width: int | None, activate: bool) -> Callable[[Filter, Row, int,
     def convolve(conv: Filter, target: Row, count: int, ahead: int) -> None:
         known = [read(conv.sources + tap, I64) for tap in range(width or 0)]
         for codec in switch(target.kind, INPUTS):
-            for step in loop(0, count, LANES):
-                at = minimum(step, count - LANES)  # the last vector overlaps the one before
-                prefetch_line(codec.at(ahead, at))
-                total = Variable(load(conv.bias + at))
+            for step in loop(0, count, STRIP):
+                at = minimum(step, count - STRIP)  # the last strip overlaps the one before
+                for line in range(0, STRIP, CACHE_LINE // codec.size):
+                    prefetch_line(codec.at(ahead, at + line))
+                total = Variable(load_strip(conv.bias + at))
                 for tap in range(width) if width else loop(0, conv.width):
                     source = known[tap] if width else read(conv.sources + tap, I64)
-                    values = codec.load(codec.at(source, at), LANES)
-                    total.set(fma(load(conv.taps + (tap * conv.pitch + at)), values, total.get()))
+                    values = codec.load(codec.at(source, at), STRIP)
+                    total.set(fma(load_strip(conv.taps + (tap * conv.pitch + at)), values, total.get()))
                 codec.store_flushing(codec.at(target.address, at), silu(total.get()) if activate else total.get())
 
     return convolve

@@ -51,11 +51,6 @@ def splat(number: Scalar) -> Vec:
     return constant(number, F32, LANES)
 
 
-@primitive
-def splat_strip(number: Scalar) -> Vec:
-    return constant(number, F32, STRIP)
-
-
 def vectors_of(wide: Vec) -> list[Vec]:
     return [shuffle(wide, range(at, at + LANES)) for at in range(0, wide.lanes, LANES)]
 
