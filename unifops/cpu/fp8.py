@@ -17,7 +17,7 @@ def quantize(call: Call, args: Quantize) -> tuple[Array, Array]:
     codes = empty(call, shape, blocks.format.code_dtype(call.framework))
     scales = empty(call, blocks.grid(shape), "float32") if given is None else given
     stacks, work = (_merged(call, array, 2) for array in (x, codes, scales)), math.prod(shape) // 6
-    launch("fp8_quantize.quantize", bridge(call), work, *stacks, *_coding(args), given is None, pow2)
+    launch("fp8_quantize.quantize", bridge(call), work, *stacks, *_coding(args), given is None, pow2, None)
     return codes, scales
 
 
@@ -30,7 +30,10 @@ def dequantize(call: Call, args: Dequantize) -> Array:
 
 
 def fake_quantize(call: Call, args: Quantize) -> Array:
-    return dequantize(call, Dequantize(Quantized(*quantize(call, args), args.blocks), call.dtype))
+    out = empty(call, tuple(args.x.shape), call.dtype)
+    operands = _merged(call, args.x, 2), None, None, *_coding(args), True, args.pow2, _merged(call, out, 2)
+    launch("fp8_quantize.quantize", bridge(call), math.prod(out.shape) // 4, *operands)
+    return out
 
 
 def fp8_linear(call: Call, args: Linear) -> Array:

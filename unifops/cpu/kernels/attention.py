@@ -2,7 +2,7 @@
 
 The query heads that share a key head are folded into rows, `token * group + member`, so each key is read once for
 all of them. A sequence with many rows gives one task per block of rows. One with few, as in decoding, gives one per
-segment of keys, merged afterwards. The split depends on that sequence alone, and so do the bits of its result.
+segment of keys, merged afterwards. Segments depend on that sequence alone, and so do the bits of its result.
 """
 
 import math
@@ -24,7 +24,7 @@ from unifops.cpu.kernels.native import Floats, Ints, inline, routine
 from unifops.cpu.kernels.rope import Angles, Turn, aim, new_turn, rotate
 from unifops.cpu.kernels.simd import all_finite, load, store, tanh, where
 from unifops.cpu.kernels.softmax import TOTALS, Running, merge, normalise, reset, weigh
-from unifops.cpu.kernels.team import Worker, ceil_div, ceil_to, kernel, scratch, shared_scratch, tasks
+from unifops.cpu.kernels.team import Worker, ceil_div, ceil_to, kernel, scratch, shared_scratch, tasks, thread_count
 from unifops.cpu.kernels.tensors import (
     Row,
     Tensor,
@@ -39,12 +39,12 @@ from unifops.cpu.kernels.tensors import (
     widen,
 )
 from unifops.cpu.kernels.tile import TILE_ROWS, Matrix
-from unifops.cpu.kernels.tokens import Sequence, Tokens, bisect, clear_padding, sequence_at, time_of
+from unifops.cpu.kernels.tokens import Sequence, Tokens, bisect, clear_padding, sequence_at, time_of, tokens_before
 from unifops.cpu.target import LANES, STRIP
 
 _MANY_ROWS = 32 * TILE_ROWS
 _FEW_ROWS = 16
-_SHORTEST_SEGMENT = 4 * KEYS
+_FEWEST_OF_MANY = 4 * TILE_ROWS
 _MOST_SEGMENTS = 32
 _ROWS_AHEAD, _BYTES_AHEAD = 8, 8192
 
@@ -73,7 +73,10 @@ class Rules(NamedTuple):
 
 
 class Task(NamedTuple):
-    """Rows `top .. top + rows` of one key head, against the keys ranked `first .. last`."""
+    """Rows `top .. top + rows` of one key head, against the keys ranked `first .. last`.
+
+    It splits into parts of `height` rows, or if it has few, into parts of `segment` keys.
+    """
 
     queries: Sequence
     keys: Sequence
@@ -83,6 +86,8 @@ class Task(NamedTuple):
     rows: int
     first: int
     last: int
+    height: int
+    segment: int
 
 
 class Space(NamedTuple):
@@ -104,20 +109,24 @@ def attend(worker: Worker, q: Tensor, out: Tensor, tokens: Tokens, angles: Angle
     heads, sequences = keys.k.shape[1], tokens.sequences
     group, pitch = q.shape[2] // heads, ceil_to(out.shape[3], STRIP) + TOTALS
 
+    # A window's blocks of keys start where a task's rows do, so there the height would show in the bits.
+    share = tokens_before(tokens, sequences) * q.shape[2] // (thread_count(worker) * TILE_ROWS) * TILE_ROWS
+    height = _MANY_ROWS if rules.window else min(max(share, _FEWEST_OF_MANY), _MANY_ROWS)
+
     # Where each sequence's tasks start, and where the partial results of its segments do.
     starts, partial_starts = integers(scratch(worker, 2 * sequences)), integers(scratch(worker, 2 * sequences))
     most_rows = 0
     for number in range(sequences):
-        whole = _whole(tokens, keys, rules, number, group)
+        whole = _whole(tokens, keys, rules, number, group, height)
         parts, most_rows = _parts(whole), max(most_rows, whole.rows)
         starts[number + 1] = starts[number] + heads * parts
         partial_starts[number + 1] = partial_starts[number] + (heads * parts * whole.rows if _is_split(whole) else 0)
     partials = shared_scratch(worker, partial_starts[sequences] * pitch)
-    space, turn = _new_space(worker, min(most_rows, _MANY_ROWS), keys, pitch), new_turn(worker, angles)
+    space, turn = _new_space(worker, min(most_rows, height), keys, pitch), new_turn(worker, angles)
 
     for index in tasks(worker, starts[sequences]):
         number = bisect(starts, sequences, index)
-        whole, index = _whole(tokens, keys, rules, number, group), index - starts[number]
+        whole, index = _whole(tokens, keys, rules, number, group, height), index - starts[number]
         task = _part(whole, rules, index)
         _load_queries(space, task, q, rules, angles, turn)
         _accumulate(space, task, keys, rules, whole.rows <= _FEW_ROWS)
@@ -129,7 +138,7 @@ def attend(worker: Worker, q: Tensor, out: Tensor, tokens: Tokens, angles: Angle
             _write(out, space.sums, task, rules.sinks)
 
     for index in tasks(worker, sequences * heads if partial_starts[sequences] else 0):
-        whole = _whole(tokens, keys, rules, index // heads, group)
+        whole = _whole(tokens, keys, rules, index // heads, group, height)
         if _is_split(whole):
             parts, width = _parts(whole), pitch - TOTALS
             sums = partials + (partial_starts[index // heads] + index % heads * parts * whole.rows) * pitch
@@ -162,13 +171,15 @@ def _stage_pitch(dim: int) -> int:
 
 
 @routine
-def _whole(tokens: Tokens, keys: Keys, rules: Rules, number: int, group: int) -> Task:
+def _whole(tokens: Tokens, keys: Keys, rules: Rules, number: int, group: int, height: int) -> Task:
     """All that one key head of a sequence has to do."""
     queries, real = sequence_at(tokens, number), sequence_at(keys.tokens, number)
     if given(keys.lengths):
         real = Sequence(number, number, integer_at(row(keys.lengths), number) + queries.count, 0, 0)
     first, _ = _span(queries, real, rules, 0)
-    return Task(queries, real, 0, group, 0, queries.count * group, first, real.count)
+    shortest = KEYS * min(max(keys.k.shape[1] // 2, 1), 4)  # fewer heads need more segments to fill a large machine
+    segment = max(shortest, ceil_to(ceil_div(real.count - first, _MOST_SEGMENTS), KEYS))
+    return Task(queries, real, 0, group, 0, queries.count * group, first, real.count, height, segment)
 
 
 @inline
@@ -179,33 +190,28 @@ def _span(queries: Sequence, keys: Sequence, rules: Rules, rank: int) -> tuple[i
 
 
 @inline
-def _segment(whole: Task) -> int:
-    return max(_SHORTEST_SEGMENT, ceil_to(ceil_div(whole.last - whole.first, _MOST_SEGMENTS), KEYS))
-
-
-@inline
 def _is_split(whole: Task) -> bool:
-    return 0 < whole.rows <= _FEW_ROWS and whole.last - whole.first > _SHORTEST_SEGMENT
+    return 0 < whole.rows <= _FEW_ROWS and whole.last - whole.first > whole.segment
 
 
 @inline
 def _parts(whole: Task) -> int:
-    return ceil_div(whole.last - whole.first, _segment(whole)) if _is_split(whole) else ceil_div(whole.rows, _MANY_ROWS)
+    return ceil_div(whole.last - whole.first, whole.segment) if _is_split(whole) else ceil_div(whole.rows, whole.height)
 
 
 @routine
 def _part(whole: Task, rules: Rules, index: int) -> Task:
-    queries, keys, _, group, top, rows, first, last = whole
+    queries, keys, _, group, top, rows, first, last, height, segment = whole
     head, part = divmod(index, _parts(whole))
     if _is_split(whole):
-        first += part * _segment(whole)
-        last = min(first + _segment(whole), last)
-    elif rows > _MANY_ROWS:
-        top = (_parts(whole) - 1 - part) * _MANY_ROWS  # the longest first, to leave short ones for the end
-        rows = min(_MANY_ROWS, rows - top)
+        first += part * segment
+        last = min(first + segment, last)
+    elif rows > height:
+        top = (_parts(whole) - 1 - part) * height  # the longest first, to leave short ones for the end
+        rows = min(height, rows - top)
         first, _ = _span(queries, keys, rules, top // group)
         _, last = _span(queries, keys, rules, (top + rows - 1) // group)
-    return Task(queries, keys, head, group, top, rows, first, last)
+    return Task(queries, keys, head, group, top, rows, first, last, height, segment)
 
 
 @inline

@@ -132,8 +132,7 @@ def apply_scales(target: Floats, values: Floats, scales: Floats, columns: int, l
 
 
 @primitive
-def _dequantize_dense(target: Row, codes: Row, scales: Floats, columns: int, left: int, width: int) -> None:
-    """In one pass, for blocks that are made of whole steps and have moderate scales."""
+def _dequantize_plain(target: Row, codes: Row, scales: Floats, columns: int, left: int, width: int) -> None:
     for format in switch(codes.kind, _FORMATS):
         for codec in switch(target.kind, INPUTS):
             for block, start, stop in each_block(columns, left, width):
@@ -143,14 +142,33 @@ def _dequantize_dense(target: Row, codes: Row, scales: Floats, columns: int, lef
                     codec.store_flushing(codec.at(target.address, at), values * scale)
 
 
-@inline
-def _are_moderate(scales: Floats, count: int) -> bool:
-    """Whether no product with them is subnormal, and a codec's gain can be moved onto them."""
-    strays = splat(0.0)
+@routine
+def are_plain(scales: Floats, count: int, columns: int, width: int) -> bool:
+    """Whether blocks are made of whole steps, no product is subnormal, and the scales can take on a codec's gain."""
+    strays = splat(0.0 if (columns | width) % _STEP == 0 else 1.0)
     for at in range(0, count, LANES):
         size = where(lanes_below(count - at), magnitude(load(scales + at)), 1.0)
         strays = where((size > 1 / _MODERATE) & (size < _MODERATE), strays, 1.0)
     return bool(lane_max(strays) == 0)
+
+
+@routine
+def dequantize_row(
+    target: Row,
+    codes: Row,
+    scales: Floats,
+    columns: int,
+    left: int,
+    width: int,
+    plain: bool,
+    room: tuple[Floats, Floats],
+) -> None:
+    if plain and is_dense(codes) and item_size(target) <= 4:
+        _dequantize_plain(target, codes, scales, columns, left, width)
+    else:
+        decode(room[0], codes, width)
+        apply_scales(room[1], room[0], scales, columns, left, width)
+        narrow(target, room[1], width)
 
 
 @kernel
@@ -159,7 +177,7 @@ def dequantize(worker: Worker, out: Tensor, source: Quantized) -> None:
     transposed = is_transposed(source.codes)
     span = min(max(length, 1), TURNED_COLUMNS if transposed else _COLUMNS)
     band = TURNED_ROWS if transposed else _COLUMNS // span
-    values, scaled, scales = scratch(worker, span), scratch(worker, span), scratch(worker, span)
+    room, scales = (scratch(worker, span), scratch(worker, span)), scratch(worker, span)
     turned, spans, bands = (
         scratch(worker, band * span // 4 if transposed else 0),
         ceil_div(length, span),
@@ -174,11 +192,6 @@ def dequantize(worker: Worker, out: Tensor, source: Quantized) -> None:
         for index in range(top, top + rows):
             if index == top or index % source.rows == 0:
                 read_scales(scales, row(source.scales, matrix, index // source.rows), first, count)
-                plain = (source.columns | width) % _STEP == 0 and item_size(out) <= 4 and _are_moderate(scales, count)
+                plain = are_plain(scales, count, source.columns, width)
             codes, target = codes_row(part, matrix, index, left), skip(row(out, matrix, index), left)
-            if plain and is_dense(codes):
-                _dequantize_dense(target, codes, scales, source.columns, left, width)
-            else:
-                decode(values, codes, width)
-                apply_scales(scaled, values, scales, source.columns, left, width)
-                narrow(target, scaled, width)
+            dequantize_row(target, codes, scales, source.columns, left, width, plain, room)

@@ -14,8 +14,10 @@ from unifops.cpu.kernels.fp8 import (
     TURNED_COLUMNS,
     TURNED_ROWS,
     Quantized,
+    are_plain,
     blocks_across,
     codes_row,
+    dequantize_row,
     each_block,
     each_scale,
 )
@@ -54,6 +56,7 @@ from unifops.cpu.kernels.tensors import (
     address_of,
     copy_row,
     fill_zeros,
+    given,
     is_dense,
     narrow,
     prefetch_line,
@@ -83,17 +86,20 @@ class Piece(NamedTuple):
 
 
 class Space(NamedTuple):
-    """One thread's scratch: a row of values and of codes, and for each block a vector of maxima and a scale."""
+    """One thread's scratch: two rows of values and one of codes, and for each block a vector of maxima and a scale."""
 
     values: Floats
+    scaled: Floats
     codes: Floats
     tops: Floats
     scales: Floats
 
 
 @kernel
-def quantize(worker: Worker, x: Tensor, target: Quantized, measure: bool, pow2: bool) -> None:
-    (matrices, _, length, _), (_, down, across, _) = x.shape, target.scales.shape
+def quantize(worker: Worker, x: Tensor, target: Quantized, measure: bool, pow2: bool, out: Tensor) -> None:
+    """With `out`, the codes and scales are not stored, but dequantized into it."""
+    matrices, height, length, _ = x.shape
+    down, across = ceil_div(height, target.rows), ceil_div(length, target.columns)
     whole_blocks = target.rows <= 2 * _ROWS and target.columns <= _WIDEST_PIECE
     band = target.rows if whole_blocks else min(target.rows, _ROWS)
     transposed = is_transposed(x) and (target.columns <= _COLUMNS or not whole_blocks)
@@ -105,7 +111,11 @@ def quantize(worker: Worker, x: Tensor, target: Quantized, measure: bool, pow2: 
     count = matrices * ceil_div(down, stack) * ceil_div(target.rows, band) * ceil_div(length, span)
     blocks = span // target.columns + LANES + 2
     space = Space(
-        scratch(worker, span), scratch(worker, span // 4), scratch(worker, LANES * blocks), scratch(worker, blocks)
+        scratch(worker, span),
+        scratch(worker, span),
+        scratch(worker, span // 4),
+        scratch(worker, LANES * blocks),
+        scratch(worker, blocks),
     )
     turned = scratch(worker, stack * band * span if transposed else 0)
     maxima = shared_scratch(worker, 0 if whole_blocks else matrices * down * across)
@@ -130,17 +140,17 @@ def quantize(worker: Worker, x: Tensor, target: Quantized, measure: bool, pow2: 
                 found = space.scales if whole_blocks else maxima + ((matrix * down + block_row) * across + first)
                 for block in range(0, touched, LANES):
                     store(space.scales + block, _scale_for(load(found + block), target.kind, pow2))
-                narrow(stored, space.scales, touched)
+                narrow(stored, space.scales, touched if given(stored) else 0)
             else:
                 widen(space.scales, stored, touched)
-            _encode(space, source, target, piece, band, plain)
+            _encode(space, source, target, piece, band, plain, out)
 
 
 @inline
 def _piece(x: Tensor, target: Quantized, band: int, stack: int, span: int, task: int) -> Piece:
     task, left = divmod(task, ceil_div(x.shape[2], span))
     task, top = divmod(task, ceil_div(target.rows, band))
-    matrix, group = divmod(task, ceil_div(target.scales.shape[1], stack))
+    matrix, group = divmod(task, ceil_div(x.shape[1], stack * target.rows))
     top, left = group * stack * target.rows + top * band, left * span
     bottom = min(top + stack * band, (group + 1) * stack * target.rows, x.shape[1])
     return Piece(matrix, top, max(top, bottom), left, min(span, x.shape[2] - left))
@@ -152,17 +162,23 @@ def _dense(x: Tensor, piece: Piece, room: Floats) -> Tensor:
 
 
 @routine
-def _encode(space: Space, x: Tensor, target: Quantized, piece: Piece, band: int, plain: bool) -> None:
+def _encode(space: Space, x: Tensor, target: Quantized, piece: Piece, band: int, plain: bool, out: Tensor) -> None:
+    spare, (_, touched) = Row(address_of(space.codes), target.kind, 1), blocks_across(target, piece.left, piece.width)
+    plain_out = given(out) and are_plain(space.scales, touched, target.columns, piece.width | piece.left)
     for index in range(piece.top, piece.bottom):
         source, codes = _row_of(x, piece, index), codes_row(target, piece.matrix, index, piece.left)
         is_last = piece.left + piece.width == x.shape[2]
         ahead = row(x, piece.matrix, index + band) if is_last else skip(source, piece.width)
         if plain:
-            _encode_plain(codes, source, space.scales, target.columns, piece, ahead)
+            _encode_plain(spare if given(out) else codes, source, space.scales, target.columns, piece, ahead)
         else:
             widen(space.values, source, piece.width)
             _encode_staged(space, target, piece, ahead)
-            copy_row(codes, Row(address_of(space.codes), target.kind, 1), piece.width)
+        if given(out):
+            result, room = _row_of(out, piece, index), (space.values, space.scaled)
+            dequantize_row(result, spare, space.scales, target.columns, piece.left, piece.width, plain_out, room)
+        elif not plain:
+            copy_row(codes, spare, piece.width)
 
 
 @inline
