@@ -1,6 +1,9 @@
 """Turns a Numba kernel into an object file that exports `int entry(void *frame)` and needs only the C library."""
 
+import gc
 import importlib
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 from llvmlite import binding
 from numba import config
@@ -29,17 +32,28 @@ define i32 @entry(ptr %frame) {{
 """
 
 
+@contextmanager
+def _undisturbed() -> Iterator[None]:
+    """People disable the JIT to debug their own code, but vector primitives cannot be interpreted.
+
+    And collecting garbage would take a fifth of the time, or more in a process that holds a model.
+    """
+    disabled, config.DISABLE_JIT, collecting = config.DISABLE_JIT, False, gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        config.DISABLE_JIT = disabled
+        if collecting:
+            gc.enable()
+
+
 def compile_kernel(name: str) -> bytes:
     """Compile `module.function` of `unifops.cpu.kernels`."""
     module_name, function_name = name.split(".")
-    with global_compiler_lock:
-        # People set this to debug their own Numba code, but vector primitives cannot be interpreted.
-        disabled, config.DISABLE_JIT = config.DISABLE_JIT, False
-        try:
-            function = getattr(importlib.import_module(f"unifops.cpu.kernels.{module_name}"), function_name)
-            module, symbol = lower(function, "int64(int64)")
-        finally:
-            config.DISABLE_JIT = disabled
+    with global_compiler_lock, _undisturbed():
+        function = getattr(importlib.import_module(f"unifops.cpu.kernels.{module_name}"), function_name)
+        module, symbol = lower(function, "int64(int64)")
 
     machine = target.machine()
     module.data_layout = str(machine.target_data)

@@ -11,6 +11,7 @@ from typing import NamedTuple
 from unifops.cpu.kernels.key_blocks import (
     KEYS,
     SCORE_PITCH,
+    Queries,
     Rows,
     is_readable,
     mix_few,
@@ -21,11 +22,13 @@ from unifops.cpu.kernels.key_blocks import (
     staged,
 )
 from unifops.cpu.kernels.native import Floats, Ints, inline, routine
+from unifops.cpu.kernels.pairs import HAS_PAIRS, stage_words
 from unifops.cpu.kernels.rope import Angles, Turn, aim, new_turn, rotate
 from unifops.cpu.kernels.simd import all_finite, load, store, tanh, where
 from unifops.cpu.kernels.softmax import TOTALS, Running, merge, normalise, reset, weigh
 from unifops.cpu.kernels.team import Worker, ceil_div, ceil_to, kernel, scratch, shared_scratch, tasks, thread_count
 from unifops.cpu.kernels.tensors import (
+    BFLOAT16,
     Row,
     Tensor,
     float_at,
@@ -128,8 +131,11 @@ def attend(worker: Worker, q: Tensor, out: Tensor, tokens: Tokens, angles: Angle
         number = bisect(starts, sequences, index)
         whole, index = _whole(tokens, keys, rules, number, group, height), index - starts[number]
         task = _part(whole, rules, index)
-        _load_queries(space, task, q, rules, angles, turn)
-        _accumulate(space, task, keys, rules, whole.rows <= _FEW_ROWS)
+        few = whole.rows <= _FEW_ROWS
+        # A rotated query has more bits than bfloat16 holds.
+        paired = HAS_PAIRS and q.kind == BFLOAT16 and not (few or angles.pairs or q.shape[3] % 2)
+        _load_queries(space, task, q, rules, angles, turn, paired)
+        _accumulate(space, task, keys, rules, few, paired)
         if _is_split(whole):
             partial = partials + (partial_starts[number] + index * task.rows) * pitch
             for at in range(0, task.rows * pitch, LANES):
@@ -221,16 +227,16 @@ def _head_row(heads: Tensor, task: Task, index: int) -> Row:
 
 
 @inline
-def _load_queries(space: Space, task: Task, q: Tensor, rules: Rules, angles: Angles, turn: Turn) -> None:
+def _load_queries(space: Space, task: Task, q: Tensor, rules: Rules, angles: Angles, turn: Turn, paired: bool) -> None:
     for index in range(task.rows):
         rank, member = divmod(task.top + index, task.group)
         if turn.pairs and (index == 0 or member == 0):
             aim(turn, angles, task.queries, rank)
         prefetch(_head_row(q, task, min(index + _ROWS_AHEAD, task.rows - 1)), q.shape[3])
         query = space.queries.start + index * space.queries.pitch
-        widen(query, _head_row(q, task, index), q.shape[3])
+        stage_words(query, _head_row(q, task, index), q.shape[3], paired)
         rotate(query, turn)
-        for at in range(0, q.shape[3], LANES):
+        for at in range(0, 0 if paired else q.shape[3], LANES):
             store(query + at, load(query + at) * rules.scale)
         space.spans[2 * index], space.spans[2 * index + 1] = _span(task.queries, task.keys, rules, rank)
 
@@ -256,7 +262,7 @@ def _block(source: Tensor, task: Task, first: int, addresses: Ints) -> Rows:
 
 
 @inline
-def _accumulate(space: Space, task: Task, keys: Keys, rules: Rules, few: bool) -> None:
+def _accumulate(space: Space, task: Task, keys: Keys, rules: Rules, few: bool, paired: bool) -> None:
     """Run the softmax of every row over the task's keys. If that meets NaN or infinity, run it again with care."""
     sums, value_dim, tiles = space.sums, keys.v.shape[3], ceil_div(task.rows, TILE_ROWS)
     key_stage, value_stage = (
@@ -278,15 +284,16 @@ def _accumulate(space: Space, task: Task, keys: Keys, rules: Rules, few: bool) -
 
             values = _block(keys.v, task, first, space.addresses + KEYS)
             if few:
-                block = block if is_readable(block) else staged(block, 0, ceil_to(count, LANES), key_stage)
+                block = block if is_readable(block) else staged(block, ceil_to(count, LANES), key_stage)
                 score_few(space.scores, space.queries, task.rows, block)
             else:
-                score_many(space.scores, space.queries, space.reach, tiles, block, values, key_stage, space.panel)
+                queries = Queries(space.queries, paired, rules.scale)
+                score_many(space.scores, queries, space.reach, tiles, block, values, key_stage, space.panel)
             _weigh_rows(space, task, rules, first)
 
             block = _block(keys.k, task, first + KEYS, space.addresses)
             if careful or not (few and is_readable(values)):
-                values = staged(values, 0, count, value_stage)
+                values = staged(values, count, value_stage)
             if careful:
                 quarantine(sums, space.scores, task.rows, space.reach, value_stage, value_dim, count)
             if few:

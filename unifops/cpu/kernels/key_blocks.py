@@ -24,16 +24,19 @@ from unifops.cpu.kernels.native import (
     shuffle,
     switch,
 )
+from unifops.cpu.kernels.pairs import HAS_PAIRS, add_pairs, stage_words
 from unifops.cpu.kernels.simd import all_finite, fma, is_finite, load, splat, store, where
 from unifops.cpu.kernels.team import ceil_div, ceil_to
 from unifops.cpu.kernels.tensors import CACHE_LINE, FLOAT32, Row, address_of, is_dense, prefetch, prefetch_line, widen
 from unifops.cpu.kernels.tile import (
     TILE_COLUMNS,
     TILE_ROWS,
+    TILE_VECTORS,
     Matrix,
     add_tile,
     fold_each,
     half_product,
+    multiply,
     product,
     store_tile,
     transpose,
@@ -73,12 +76,12 @@ def _fetch(upcoming: Rows, first: int, count: int) -> None:
 
 
 @routine
-def staged(rows: Rows, first: int, count: int, target: Matrix) -> Rows:
-    """Widen some rows into `target`, and point their addresses there."""
+def staged(rows: Rows, count: int, target: Matrix) -> Rows:
+    """Widen the first rows into `target`, and point their addresses there."""
     for index in range(count):
         place = target.start + index * target.pitch
-        widen(place, _row(rows, first + index), rows.dim)
-        rows.addresses[first + index] = address_of(place)
+        widen(place, _row(rows, index), rows.dim)
+        rows.addresses[index] = address_of(place)
     return Rows(rows.addresses, rows.count, FLOAT32, 4, rows.dim, 0)
 
 
@@ -88,25 +91,45 @@ def is_readable(rows: Rows) -> bool:
     return is_dense(Row(0, rows.kind, rows.step)) and rows.dim % LANES == 0
 
 
+class Queries(NamedTuple):
+    """Rows of float32 that are scaled already, or if `paired`, of bfloat16 whose products still lack the `scale`."""
+
+    rows: Matrix
+    paired: bool
+    scale: float
+
+
 @routine
 def score_many(
-    scores: Floats, queries: Matrix, reach: Ints, tiles: int, keys: Rows, upcoming: Rows, spare: Matrix, panel: Floats
+    scores: Floats, queries: Queries, reach: Ints, tiles: int, keys: Rows, upcoming: Rows, spare: Matrix, panel: Floats
 ) -> None:
     """`reach` has, for each tile of rows, how many of the keys it needs."""
+    words, pitch = keys.dim >> queries.paired, queries.rows.pitch
     for first in range(0, keys.count, LANES):
-        staged(keys, first, LANES, spare)
-        for at in range(0, keys.dim, LANES):
+        for index in range(LANES):
+            stage_words(spare.start + index * spare.pitch, _row(keys, first + index), keys.dim, queries.paired)
+        for at in range(0, words, LANES):
             transpose(panel + (at * SCORE_PITCH + first), SCORE_PITCH, spare.start + at, spare.pitch)
     share = ceil_div(TILE_COLUMNS, tiles)
     for first in range(0, keys.count, TILE_COLUMNS):
         for tile in range(tiles):
             _fetch(upcoming, first + tile * share, share)
             top = tile * TILE_ROWS
-            target, left = scores + (top * SCORE_PITCH + first), queries.start + top * queries.pitch
-            if first + TILE_COLUMNS // 2 < reach[tile]:
-                store_tile(target, SCORE_PITCH, product(left, queries.pitch, panel + first, SCORE_PITCH, keys.dim))
-            elif first < reach[tile]:
-                store_tile(target, SCORE_PITCH, half_product(left, queries.pitch, panel + first, SCORE_PITCH, keys.dim))
+            target, left = scores + (top * SCORE_PITCH + first), queries.rows.start + top * pitch
+            if first >= reach[tile]:
+                continue
+            if HAS_PAIRS and queries.paired:
+                _score_pairs(target, left, pitch, panel + first, words, queries.scale)
+            elif first + TILE_COLUMNS // 2 < reach[tile]:
+                store_tile(target, SCORE_PITCH, product(left, pitch, panel + first, SCORE_PITCH, words))
+            else:
+                store_tile(target, SCORE_PITCH, half_product(left, pitch, panel + first, SCORE_PITCH, words))
+
+
+@primitive
+def _score_pairs(scores: Floats, queries: Floats, pitch: int, panel: Floats, words: int, scale: float) -> None:
+    tile = multiply(queries, pitch, panel, SCORE_PITCH, words, TILE_ROWS, TILE_VECTORS, add_pairs)
+    store_tile(scores, SCORE_PITCH, tuple([each * scale for each in line] for line in tile))
 
 
 @routine

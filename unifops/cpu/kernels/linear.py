@@ -18,16 +18,14 @@ from unifops.cpu.kernels.linear_products import (
     multiply_few,
     multiply_panel,
 )
-from unifops.cpu.kernels.native import Floats, inline, routine
-from unifops.cpu.kernels.pairs import HAS_PAIRS, PAIR_LOADERS
+from unifops.cpu.kernels.native import Floats, routine
+from unifops.cpu.kernels.pairs import HAS_PAIRS, PAIR_LOADERS, stage_words
 from unifops.cpu.kernels.simd import load, store
 from unifops.cpu.kernels.team import Worker, ceil_div, ceil_to, kernel, scratch, shared_scratch, tasks, thread_count
 from unifops.cpu.kernels.tensors import (
     BFLOAT16,
-    Row,
     Tensor,
     address_of,
-    copy_row,
     fill_zeros,
     given,
     is_dense,
@@ -78,7 +76,7 @@ def linear(worker: Worker, x: Tensor, weight: Quantized, bias: Tensor, out: Tens
     panels = ceil_div(words, DEPTH)
     for task in tasks(worker, tokens.count if few else ceil_div(tokens.count, LANES) * panels):
         if few:
-            _stage(packed + task * words, row(x, tokens.first + task), inputs, paired)
+            stage_words(packed + task * words, row(x, tokens.first + task), inputs, paired)
         else:
             _pack(packed, words, stage, x, tokens, task // panels * LANES, task % panels * DEPTH, paired)
 
@@ -112,15 +110,6 @@ def linear(worker: Worker, x: Tensor, weight: Quantized, bias: Tensor, out: Tens
             _write(out, Tokens(tokens.first + first, min(LANES, tokens.count - first)), stage, band, offsets)
 
 
-@inline
-def _stage(target: Floats, source: Row, count: int, paired: bool) -> None:
-    if paired:
-        target[(count - 1) >> 1] = 0  # the last element may have no partner
-        copy_row(Row(address_of(target), BFLOAT16, 2), source, count)
-    else:
-        widen(target, source, count)
-
-
 @routine
 def _pack(
     packed: Floats, words: int, stage: Floats, x: Tensor, tokens: Tokens, first: int, word: int, paired: bool
@@ -129,7 +118,7 @@ def _pack(
     left = word << paired
     for lane in range(min(LANES, tokens.count - first)):
         source = skip(row(x, tokens.first + first + lane), left)
-        _stage(stage + lane * DEPTH, source, min(DEPTH << paired, x.shape[1] - left), paired)
+        stage_words(stage + lane * DEPTH, source, min(DEPTH << paired, x.shape[1] - left), paired)
     target = packed + ((first // TOKENS * words + word) * TOKENS + first % TOKENS)
     for at in range(0, min(DEPTH, words - word), LANES):
         transpose(target + at * TOKENS, TOKENS, stage + at, DEPTH)

@@ -9,8 +9,23 @@ from functools import partial
 from llvmlite import ir
 
 from unifops.cpu.frames import KINDS
-from unifops.cpu.kernels.native import BF16, F32, I8, Scalar, Value, Vec, builder, call, constant, read, shuffle
+from unifops.cpu.kernels.native import (
+    BF16,
+    F32,
+    I8,
+    Floats,
+    Scalar,
+    Value,
+    Vec,
+    builder,
+    call,
+    constant,
+    inline,
+    read,
+    shuffle,
+)
 from unifops.cpu.kernels.simd import fma
+from unifops.cpu.kernels.tensors import BFLOAT16, Row, address_of, copy_row, widen
 from unifops.cpu.target import LANES, has
 from unifops.float8 import FORMATS, Format
 
@@ -45,3 +60,13 @@ PAIR_LOADERS: dict[int, Callable[[Scalar, Scalar], Vec]] = {
     **{KINDS[each.dtype]: partial(_from_codes, each) for each in FORMATS.values()},
 }
 """By kind, `load(address, at)`: `PAIR_STEP` elements of a dense row, from number `at` on."""
+
+
+@inline
+def stage_words(target: Floats, source: Row, count: int, paired: bool) -> None:
+    """Copy a row of bfloat16 as pairs, or else widen any row."""
+    if paired:
+        target[(count - 1) >> 1] = 0  # the last element may have no partner
+        copy_row(Row(address_of(target), BFLOAT16, 2), source, count)
+    else:
+        widen(target, source, count)
