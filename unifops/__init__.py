@@ -9,6 +9,7 @@ from unifops.ops.fp8 import fp8_dequantize, fp8_fake_quantize, fp8_linear, fp8_q
 from unifops.ops.linear import linear
 from unifops.ops.rope import apply_rope
 from unifops.ops.ue8m0 import pack_ue8m0, unpack_ue8m0
+from unifops.patching import patch, unpatch
 from unifops.plugin import OPS
 from unifops.registry import frameworks, implementations
 from unifops.rotary import Rope, RopeTable
@@ -37,8 +38,10 @@ __all__ = [
     "implementations",
     "linear",
     "pack_ue8m0",
+    "patch",
     "rope_attention",
     "set_num_threads",
     "unpack_ue8m0",
+    "unpatch",
     "use",
 ]

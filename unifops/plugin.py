@@ -186,6 +186,17 @@ class Framework(ABC):
         """The arrays of `for_one` if a size is at most 1, and else those of `for_more`, which is right for any."""
         return for_one() if isinstance(size, int) and size <= 1 else for_more()
 
+    def owns_model(self, model: object) -> bool:
+        """Whether this is a model for `patch` and `unpatch` to take."""
+        return False
+
+    def patch(self, model: Any) -> None:
+        """Put the ops into a model, or raise ValueError with nothing changed."""
+        raise NotImplementedError
+
+    def unpatch(self, model: Any) -> None:
+        raise NotImplementedError
+
 
 class Call(NamedTuple):
     """The circumstances of one call to an op. `like` is its first argument and `dtype` that array's dtype."""

@@ -7,6 +7,7 @@ from typing import Any
 import ml_dtypes
 import mlx.core as mx
 import numpy as np
+from mlx import nn
 
 from unifops.plugin import Framework, HostArray
 from unifops_mlx import fast, namespace
@@ -60,3 +61,16 @@ class MLX(Framework):
 
     def stop_gradient(self, array: mx.array) -> mx.array:
         return mx.stop_gradient(array)
+
+    def owns_model(self, model: object) -> bool:
+        return isinstance(model, nn.Module)
+
+    def patch(self, model: nn.Module) -> None:
+        from unifops_mlx import patching
+
+        patching.patch(model)
+
+    def unpatch(self, model: nn.Module) -> None:
+        from unifops_mlx import patching
+
+        patching.unpatch(model)

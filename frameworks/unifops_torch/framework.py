@@ -101,3 +101,16 @@ class Torch(Framework):
         if transformed():  # torch.func cannot see through checkpoints
             return step
         return functools.partial(checkpoint.checkpoint, step, use_reentrant=False, preserve_rng_state=False)
+
+    def owns_model(self, model: object) -> bool:
+        return isinstance(model, torch.nn.Module)
+
+    def patch(self, model: torch.nn.Module) -> None:
+        from unifops_torch import patching
+
+        patching.patch(model)
+
+    def unpatch(self, model: torch.nn.Module) -> None:
+        from unifops_torch import patching
+
+        patching.unpatch(model)

@@ -1,0 +1,98 @@
+"""The padding and packing of one forward call, read once from the decoder's arguments and handed to its layers."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from unifops_torch.host import transformed
+
+_POSITIONAL = ("input_ids", "attention_mask", "position_ids", "cache", "inputs_embeds")
+
+
+@dataclass(frozen=True)
+class Batch:
+    """A mask is None if it would be all true, and `starts` if it would be all false."""
+
+    real: Tensor | None = None
+    """True at the new tokens that are not padding, `(batch, time)`."""
+    starts: Tensor | None = None
+    """True where a packed sequence follows another, `(batch, time)`."""
+    past: int | None = None
+    """Positions already cached. None if attention must go by the model's own masks, which may say anything."""
+    seen: Tensor | None = None
+    """`real`, for the cached positions too."""
+    ragged: bool = False
+    """Some padding follows a token."""
+    misread: bool = False
+    """The model's own layers would let padding into the cache, or one sequence into the next."""
+
+    def to(self, device: torch.device) -> "Batch":
+        masks = {name: each for name, each in vars(self).items() if isinstance(each, Tensor) and each.device != device}
+        return Batch(**vars(self) | {name: each.to(device) for name, each in masks.items()}) if masks else self
+
+
+def announce_batch(
+    decoder: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> tuple[tuple[Any, ...], dict[str, Any]] | None:
+    """A forward pre-hook. Keywords reach every layer, also when gradient checkpointing runs it again."""
+    given = dict(zip(_POSITIONAL, args, strict=False)) | kwargs
+    inputs = given.get("inputs_embeds") if given.get("input_ids") is None else given["input_ids"]
+    if transformed() or not isinstance(inputs, Tensor) or inputs.ndim < 2 or inputs.is_meta:
+        return None
+    if not inputs.is_cpu and inputs.shape[1] == 1:  # looking at a mask would make decoding wait for the device
+        return None
+    cache = given.get("past_key_values") if given.get("cache") is None else given["cache"]
+    if cache is not None and not hasattr(cache, "layers"):  # a paged one, which has its own bookkeeping
+        return None
+    return args, kwargs | {"unifops_batch": _read(decoder.config, given, cache, *inputs.shape[:2])}
+
+
+def _read(config: Any, given: dict[str, Any], cache: Any, rows: int, time: int) -> Batch:
+    mask, positions = given.get("attention_mask"), given.get("position_ids")
+    past = 0 if cache is None else int(cache.get_seq_length())
+    seen = real = None
+    plain = mask is None
+    if isinstance(mask, dict):  # by layer type, as `generate` makes them for a static cache
+        real = mask.get("linear_attention", mask.get("conv"))
+        seen = real = None if real is None else real.bool()
+    elif isinstance(mask, Tensor) and mask.ndim == 2:
+        plain = mask.shape == (rows, past + time)
+        if not mask.all():
+            seen = mask.bool()
+            real = None if seen[:, -time:].all() else seen[:, -time:].expand(rows, time)
+
+    starts = _starts(given, real, rows, time) if time > 1 else None
+    if mask is None and starts is None and positions is not None and time > 1:
+        plain = bool((positions.diff() == 1).all())  # transformers may cut its mask where positions jump
+    ragged = seen is not None and bool((seen[:, :-1] & ~seen[:, 1:]).any())
+    caches = cache is not None or given.get("use_cache", config.use_cache) is not False
+    # Flash attention and flash-linear-attention keep sequences apart when they are given the offsets.
+    misread = (ragged and caches) or (starts is not None and given.get("cu_seq_lens_q") is None)
+    return Batch(real, starts, past if plain else None, seen, ragged, misread)
+
+
+def _starts(given: dict[str, Any], real: Tensor | None, rows: int, time: int) -> Tensor | None:
+    positions, labels, offsets = given.get("position_ids"), given.get("seq_idx"), given.get("cu_seq_lens_q")
+    if labels is not None:
+        starts = labels.diff(prepend=labels[:, :1]) != 0
+    elif offsets is not None:
+        starts = torch.isin(torch.arange(rows * time, device=offsets.device), offsets).view(rows, time)
+    elif positions is None or positions.shape[-1] != time:
+        return None
+    elif positions.ndim == 3 and len(positions) != 4:  # mrope's axes fall back within an image, but not all to 0
+        starts = (positions == 0).all(0)
+    else:
+        positions = (positions[0] if positions.ndim == 3 else positions).expand(rows, time)
+        places = torch.arange(time, device=positions.device).expand(rows, time)
+        last_real = places if real is None else (places * real).cummax(1).values
+        starts = (positions == 0) | (positions < positions.gather(1, last_real).roll(1, 1))
+    real = starts.new_ones(rows, time) if real is None else real
+    starts = starts & real & (real.cumsum(1) > 1)
+    return starts if starts.any() else None
+
+
+def padding_first(real: Tensor) -> Tensor:
+    """The order of positions that moves each row's tokens to its end."""
+    return real.to(torch.uint8).argsort(dim=1, stable=True)

@@ -1,0 +1,29 @@
+"""What the grafts on torch modules have in common."""
+
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+from torch.autograd import forward_ad
+
+from unifops.grafts import Graft
+from unifops_torch.host import PLAIN, transformed
+
+
+class Layer(Graft):
+    if TYPE_CHECKING:
+
+        def __getattr__(self, name: str) -> Any:
+            """The stock module's attributes."""
+
+    def needs_grad(self, *inputs: Tensor | None) -> bool:
+        if not torch.is_grad_enabled():
+            return False
+        return any(each is not None and each.requires_grad for each in (*inputs, *self.parameters()))
+
+
+def in_memory(*tensors: Tensor) -> bool:
+    """Whether these are ordinary CPU tensors, in a call that nothing traces or casts."""
+    if transformed() or forward_ad._current_level >= 0 or torch.is_autocast_enabled("cpu"):
+        return False
+    return all(type(each) in PLAIN and each.is_cpu and each.layout is torch.strided for each in tensors)
