@@ -16,6 +16,7 @@ from unifops_bench.limits import Floor, Limits, Rate
 from unifops_bench.report import Report, details
 from unifops_bench.results import Entry, Result
 from unifops_bench.suites import SWEEP, TARGETS, Row
+from unifops_bench.workloads import Model
 
 CONV = "conv time=9 channels=64"
 DELTA = "delta time=20 heads=4 key_heads=2 key_dim=16 value_dim=16"
@@ -59,6 +60,16 @@ def test_every_peer_computes_what_we_do(measure, shape):
 def test_ggml_computes_what_we_do(measure, shape):
     result = measure(shape, "numpy", ggml=Path(os.environ["GGML_LIB"]), peers=("ggml",))
     assert result.peers, result.left_out
+
+
+@pytest.mark.parametrize("shape", ["time=3", "time=1 past=2"])
+def test_a_patched_model_is_timed_beside_the_stock_one(measure, monkeypatch, shape):
+    monkeypatch.setattr(Model, "sizes", dict.fromkeys(Model.sizes, 2) | {"hidden_size": 32, "head_dim": 16})
+    with unifops.explain() as report:
+        result = measure(f"model depth=4 vocabulary=64 {shape}", "torch")
+    assert [each.name for each in result.entries] == ["unifops on torch", "transformers"]
+    assert "gated_delta" in {each.op for each in report.calls}
+    assert "needs torch" in details(measure("model", "numpy"))
 
 
 def test_our_graphs_run_and_a_widened_peer_is_labelled(measure):

@@ -6,13 +6,18 @@ dropped model is freed at once.
 
 import functools
 from collections.abc import Iterable, Mapping
-from typing import Any, ClassVar, SupportsIndex
+from typing import TYPE_CHECKING, Any, ClassVar, SupportsIndex
 
 
 class Graft:
     """Goes in front of a `stock` class, whose methods stay within reach of `super()`."""
 
     stock: ClassVar[type[Any]]
+
+    if TYPE_CHECKING:
+
+        def __getattr__(self, name: str) -> Any:
+            """The stock layer's attributes."""
 
     def __reduce_ex__(self, protocol: SupportsIndex) -> tuple[Any, ...]:
         _, _, *state = super().__reduce_ex__(2)

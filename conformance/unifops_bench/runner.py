@@ -15,7 +15,7 @@ from unifops_bench import memory, ours, timing
 from unifops_bench.contenders import CannotError, Contender, Run, Settings, plugin
 from unifops_bench.results import Entry, Result
 from unifops_bench.suites import Row
-from unifops_bench.workloads import FLOAT8, Quantize, Sequences, Workload
+from unifops_bench.workloads import FLOAT8, Model, Quantize, Sequences, Workload
 
 # Of the output's norm: rounding passes, and a different computation does not.
 _AGREEMENT = {"float32": 0.003, "float16": 0.01, "bfloat16": 0.02}
@@ -24,8 +24,17 @@ _AGREEMENT = {"float32": 0.003, "float16": 0.01, "bfloat16": 0.02}
 def measure(row: Row, settings: Settings) -> Result:
     work = replace(row.workload)  # a copy, so that the arrays that it caches go with it
     result = Result(row.name, str(work), unifops.get_num_threads(), row.target)
-    expected = _values(work, ours.eager("numpy", work)(), "numpy", pads_like_us=True)
-    contenders = {each.name: each for each in _contenders(row._replace(workload=work), settings)}
+    if isinstance(work, Model) and "transformers" not in libraries(settings):
+        result.left_out["unifops on torch"] = "a model needs torch and transformers"
+        return result
+    contenders = {
+        each.name: each
+        for each in _contenders(row._replace(workload=work), settings)
+        if each.ours or any(text.lower() in each.name.lower() for text in settings.peers)
+    }
+    framework = _standard(work)
+    build = contenders["unifops on torch"].build if isinstance(work, Model) else partial(ours.eager, framework, work)
+    expected = _values(work, build()(), framework, pads_like_us=True)
     runs: dict[str, Run] = {}
     with unifops.use(settings.implementation) if settings.implementation else nullcontext():
         for name, contender in contenders.items():
@@ -50,14 +59,20 @@ def libraries(settings: Settings) -> list[str]:
     return [*settings.frameworks, *transformers, *(["ggml"] if settings.ggml else [])]
 
 
+def _standard(work: Workload) -> str:
+    """The framework on which we make the output that all must match."""
+    return "torch" if isinstance(work, Model) else "numpy"
+
+
 def _contenders(row: Row, settings: Settings) -> Iterator[Contender]:
+    if isinstance(row.workload, Model):
+        yield from import_module("unifops_bench.models").contenders(row.workload)
+        return
     for name in settings.frameworks:
         if plugin(name).host:
             yield Contender(f"unifops on {name}", name, partial(ours.eager, name, row.workload), ours=True)
     for library in libraries(settings):
-        for each in import_module(f"unifops_bench.{library}_peers").contenders(row, settings):
-            if each.ours or any(text.lower() in each.name.lower() for text in settings.peers):
-                yield each
+        yield from import_module(f"unifops_bench.{library}_peers").contenders(row, settings)
 
 
 def _checked(contender: Contender, work: Workload, expected: HostArray) -> Run:
@@ -66,7 +81,7 @@ def _checked(contender: Contender, work: Workload, expected: HostArray) -> Run:
     values = _values(work, run(), contender.framework, contender.ours or contender.pads_like_us)
     difference = np.linalg.norm(values - expected) / np.linalg.norm(expected)
     if not difference < _AGREEMENT[work.dtype]:
-        raise ArithmeticError(f"differs from unifops on numpy by {difference:.1%}")
+        raise ArithmeticError(f"differs from unifops on {_standard(work)} by {difference:.1%}")
     return run
 
 

@@ -35,6 +35,8 @@ TARGETS = [
         ("fp8 linear, 1 token, 8 weights", "fp8_linear layers=8", 2),
         ("fp8 linear, 64 tokens", "fp8_linear tokens=64", 1),
         ("fp8 linear, 1024 tokens", "fp8_linear tokens=1024", 1),
+        ("model, prefill of 512 tokens", "model", 1.8),
+        ("model, decode", "model time=1 past=128", 1.3),
     )
 ]
 

@@ -430,7 +430,55 @@ class Linear(Matrix):
         return 2 * self.tokens * self.rows * self.columns
 
 
+@dataclass(frozen=True, kw_only=True)
+class Model(Workload):
+    """A forward call of a random model of Qwen3.5-0.8B's shape. `unifops_bench.models` makes it."""
+
+    op = "model"
+    laid_out = ()
+    sizes: ClassVar = {
+        "hidden_size": 1024,
+        "intermediate_size": 3584,
+        "num_attention_heads": 8,
+        "num_key_value_heads": 2,
+        "head_dim": 256,
+        "linear_num_key_heads": 16,
+        "linear_num_value_heads": 16,
+    }
+
+    dtype: Literal["float32", "bfloat16", "float16"] = "bfloat16"
+    batch: int = 1
+    time: int = 512
+    past: int = 0
+    depth: int = 24
+    vocabulary: int = 248_320
+
+    def draw(self) -> Arrays:
+        return {"ids": np.random.default_rng(0).integers(self.vocabulary, size=(self.batch, self.past + self.time))}
+
+    def call(self, arrays: Arrays) -> Array:
+        raise NotImplementedError("a model is not one op")
+
+    def traffic(self) -> int:
+        return (self._layer_weights() + self.vocabulary * self.sizes["hidden_size"]) * self.itemsize
+
+    def allocated(self) -> int:
+        """The contenders share their weights, so this leaves out the room that others need for copies."""
+        return (self.traffic() + self.batch * (self.past + self.time) * self.depth * 8192) // 2
+
+    def flops(self) -> int:
+        return 2 * self.batch * self.time * self._layer_weights()
+
+    def problem(self) -> str | None:
+        if self.layout != "contiguous" or self.layers > 1:
+            return "layout and layers do not apply; depth is its number of layers"
+        return "depth must be at least 4, since every fourth layer is attention" if self.depth < 4 else None
+
+    def _layer_weights(self) -> int:
+        return self.depth * 20_700_000
+
+
 KINDS: dict[str, type[Workload]] = {
     kind.op: kind
-    for kind in (Conv, Delta, RopeAttention, Attention, ApplyRope, Quantize, Dequantize, FakeQuantize, Linear)
+    for kind in (Conv, Delta, RopeAttention, Attention, ApplyRope, Quantize, Dequantize, FakeQuantize, Linear, Model)
 }

@@ -1,7 +1,5 @@
 """What the grafts on torch modules have in common."""
 
-from typing import TYPE_CHECKING, Any
-
 import torch
 from torch import Tensor
 from torch.autograd import forward_ad
@@ -11,11 +9,6 @@ from unifops_torch.host import PLAIN, transformed
 
 
 class Layer(Graft):
-    if TYPE_CHECKING:
-
-        def __getattr__(self, name: str) -> Any:
-            """The stock module's attributes."""
-
     def needs_grad(self, *inputs: Tensor | None) -> bool:
         if not torch.is_grad_enabled():
             return False

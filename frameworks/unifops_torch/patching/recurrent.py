@@ -63,7 +63,7 @@ class DeltaNet(Recurrent):
         mixed, gate, write, forget = self.project(x)
         log_decay = -self.A_log.float().exp() * functional.softplus(forget.float() + self.dt_bias)
         out = self.recur(mixed, write, log_decay, self.num_k_heads, self.head_k_dim, cache, batch)
-        out = self.norm(out.view(-1, self.head_v_dim), gate.reshape(-1, self.head_v_dim))
+        out = self.norm(out.reshape(-1, self.head_v_dim), gate.reshape(-1, self.head_v_dim))
         out = self.out_proj(out.view(*x.shape[:2], self.value_dim))
         return out
 

@@ -20,7 +20,7 @@ _MULTIPLIES = {
 }
 """Whether torch has the processor's own instructions for each narrow dtype."""
 _FEW_TOKENS = 0
-_BLOCK = 1 << 16  # elements per thread whose float32 temporaries stay in its cache
+_BLOCK = 1 << 17  # elements per thread whose float32 temporaries stay in its cache
 
 
 def _product(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
@@ -69,7 +69,12 @@ class Norm(Layer):
 
     def forward(self, *inputs: Tensor, **kwargs: Any) -> Tensor:
         whole, block = self.stock.forward, _BLOCK
-        if kwargs or not in_memory(inputs[0]) or inputs[0].numel() <= (block := block * torch.get_num_threads()) or self.needs_grad(*inputs):
+        if (
+            kwargs
+            or not in_memory(inputs[0])
+            or inputs[0].numel() <= (block := block * torch.get_num_threads())
+            or self.needs_grad(*inputs)
+        ):
             return whole(self, *inputs, **kwargs)
         shape = inputs[0].shape
         pieces = zip(*(each.reshape(-1, shape[-1]).split(max(1, block // shape[-1])) for each in inputs), strict=True)
