@@ -13,6 +13,7 @@ from torch.testing import assert_close
 
 import llama_decoder
 import unifops
+from unifops_torch.patching import tokenwise
 
 SIZES = {"vocab_size": 97, "hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2, "initializer_range": 0.2}
 SIZES |= {"num_attention_heads": 4, "num_key_value_heads": 2, "pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}
@@ -211,7 +212,7 @@ def test_training_has_the_same_gradients_and_dropout(name, checkpointing):
     gradients = []
     for model in (stock := build(name, attention_dropout=0.3)), unifops.patch(copy.deepcopy(stock)):
         if checkpointing:
-            model.gradient_checkpointing_enable()
+            model.activation_checkpointing_enable()
         torch.manual_seed(1)
         with torch.enable_grad():
             model.train()(IDS, attention_mask=RIGHT, labels=IDS.where(RIGHT.bool(), -100)).loss.backward()
@@ -254,6 +255,29 @@ def test_long_inputs_are_normalised_in_blocks_to_the_same_bits():
     assert_close(patched.linear_attn.norm(*heads), stock.linear_attn.norm(*heads))
 
 
+@pytest.mark.parametrize("native", [False, True])
+@pytest.mark.parametrize("gradients", [False, True])
+def test_narrow_linear_layers_take_our_kernel_where_torch_is_slow(monkeypatch, native, gradients):
+    monkeypatch.setitem(tokenwise._MULTIPLIES, torch.bfloat16, native)
+    layer = unifops.patch(build("llama", mlp_bias=True)).bfloat16().model.layers[0].mlp.up_proj
+    for time in 1, 300:
+        leaves = torch.randn(2, time, 32).bfloat16().requires_grad_(), layer.weight, layer.bias
+        with torch.set_grad_enabled(gradients), unifops.explain() as report:
+            outs = layer(leaves[0]), torch.nn.functional.linear(*(each.float() for each in leaves)).bfloat16()
+        assert [each.ran for each in report.calls] == ["cpu"] * (not native or (time == 1 and not gradients))
+        assert_close(*outs)
+        if gradients:
+            given = torch.randn_like(outs[0])
+            assert_close(*(torch.autograd.grad(each, leaves, given) for each in outs))
+
+
+def test_a_layer_on_its_own_takes_its_mask():
+    stock, patched = (each.model.layers[0].linear_attn for each in pair("qwen3_5_text"))
+    x = torch.randn(3, 12, 32)
+    assert_close(patched(x, None, LEFT), stock(x, None, LEFT), **CLOSE)
+    assert ("gated_delta", "cpu") in ran(patched, x)
+
+
 def test_copies_and_files_stand_alone(tmp_path):
     stock, patched = pair("qwen3_5_text")
     expected = stock(IDS).logits
@@ -261,7 +285,8 @@ def test_copies_and_files_stand_alone(tmp_path):
     for twin in copy.deepcopy(patched), torch.load(io.BytesIO(file.getvalue()), weights_only=False):
         assert ran(twin, IDS) == ran(patched, IDS)
         twin.model.layers[0].linear_attn.conv1d.weight.zero_()
-        assert not torch.allclose(changed := twin(IDS).logits, expected, **CLOSE)
+        changed = twin(IDS).logits
+        assert not torch.allclose(changed, expected, **CLOSE)
         assert_close(unifops.unpatch(twin)(IDS).logits, changed, **CLOSE)
     assert_close(patched(IDS).logits, expected, **CLOSE)
     for folder, model in ("stock", stock), ("patched", patched):

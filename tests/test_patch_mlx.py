@@ -26,7 +26,7 @@ def pair(request):
     config = SIZES | {"model_type": "tiny", "tie_word_embeddings": request.param is qwen3_5}
     stock = request.param.Model(request.param.ModelArgs.from_dict(config))
     stock.layers[0].linear_attn.A_log = mx.random.uniform(-5, -1, (4,))  # slow decays, so that the state matters
-    return stock.eval() or stock, unifops.patch(copy.deepcopy(stock))
+    return stock, unifops.patch(copy.deepcopy(stock))
 
 
 def close(one, other):
@@ -74,6 +74,15 @@ def test_a_padded_batch_gives_solo_tokens(pair):
     batch.close()
     solo = [[token for token, _ in generate_step(mx.array(each), stock, max_tokens=5)] for each in prompts]
     assert list(tokens.values()) == solo
+
+
+def test_bfloat16_weights_take_our_linear_kernel(pair):
+    exact = pair[0](IDS)
+    for model in pair:
+        model.set_dtype(mx.bfloat16)
+    stock, patched = (mx.abs(each(IDS) - exact).mean() for each in pair)
+    assert patched < 1.5 * stock
+    assert ("linear", "cpu") in ran(pair[1])
 
 
 def test_gradients_match(pair):

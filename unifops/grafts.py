@@ -20,23 +20,24 @@ class Graft:
             """The stock layer's attributes."""
 
     def __reduce_ex__(self, protocol: SupportsIndex) -> tuple[Any, ...]:
-        _, _, *state = super().__reduce_ex__(2)
-        return _blank, type(self).__bases__, *state  # pickle could not find the subclass by its name
+        """Pickle could not find the subclass by its name."""
+        return _blank, type(self).__bases__, *super().__reduce_ex__(2)[2:]
 
 
 @functools.cache
-def _subclass(graft: type[Graft], stock: type) -> type[Any]:
-    return type(stock.__name__, (graft, stock), {"stock": stock})  # libraries recognise layers by name
+def _subclass(bases: tuple[type[Graft], type]) -> Any:
+    stock = bases[1]
+    return type(stock.__name__, bases, {"stock": stock})  # libraries recognise layers by name
 
 
 def _blank(graft: type[Graft], stock: type) -> object:
-    cls = _subclass(graft, stock)
+    cls = _subclass((graft, stock))
     return cls.__new__(cls)
 
 
 def stock_class(layer: object) -> type[Any]:
     cls: type[Any] = type(layer)
-    return cls.stock if Graft in cls.__mro__ and "stock" in vars(cls) else cls
+    return cls.stock if issubclass(cls, Graft) and "stock" in vars(cls) else cls
 
 
 def full_name(cls: type) -> str:
@@ -49,4 +50,4 @@ def matches(layers: Iterable[Any], grafts: Mapping[str, type[Graft]]) -> list[tu
     Someone's subclass may compute anything, so it does not match.
     """
     stocks = ((layer, stock_class(layer)) for layer in layers)
-    return [(layer, _subclass(graft, stock)) for layer, stock in stocks if (graft := grafts.get(full_name(stock)))]
+    return [(layer, _subclass((graft, stock))) for layer, stock in stocks if (graft := grafts.get(full_name(stock)))]

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 import transformers
+from transformers.initialization import no_init_weights
 
 import unifops
 from unifops_bench.contenders import Contender, Run
@@ -24,7 +25,7 @@ def contenders(work: Model) -> Iterator[Contender]:
 def _random_model(work: Model) -> Any:
     sizes = {"num_hidden_layers": work.depth, "vocab_size": work.vocabulary, **work.sizes}
     config = transformers.Qwen3_5TextConfig(**sizes, tie_word_embeddings=True)
-    with transformers.initialization.no_init_weights():  # drawing them all would take longer than the timing
+    with no_init_weights():  # drawing them all would take longer than the timing
         model = transformers.AutoModelForCausalLM.from_config(config, dtype=getattr(torch, work.dtype))
     model.tie_weights()
     for seed, parameter in enumerate(model.parameters()):

@@ -1,13 +1,12 @@
 """`unifops.patch` for mlx-lm's models. On a GPU they have kernels of their own, and keep them."""
 
-import sys
 from typing import Any
 
 import mlx.core as mx
 from mlx import nn
 
 import unifops
-from unifops.grafts import Graft, matches, stock_class
+from unifops.grafts import Graft, full_name, matches, stock_class
 from unifops.registry import load_framework
 
 
@@ -73,18 +72,35 @@ class GatedAttention(Graft):
         return self.o_proj((out * mx.sigmoid(gate)).flatten(2))
 
 
+class Linear(Graft):
+    def __call__(self, x: mx.array) -> Any:
+        operands = [getattr(self, name) for name in ("weight", "bias") if hasattr(self, name)]
+        return unifops.linear(x, *operands) if _suits_kernel(x, *operands) else self.stock.__call__(self, x)
+
+
+class TiedHead(Graft):
+    def as_linear(self, x: mx.array) -> Any:
+        return unifops.linear(x, self.weight) if _suits_kernel(x, self.weight) else self.stock.as_linear(self, x)
+
+
+def _suits_kernel(*operands: mx.array) -> bool:
+    """MLX multiplies float32 with the system's BLAS, and 16 bits with slow code of its own."""
+    return {each.dtype for each in operands} in ({mx.bfloat16}, {mx.float16}) and _reaches_kernels(*operands)
+
+
 _MIXERS: dict[str, type[Graft]] = {
     "mlx_lm.models.qwen3_5.GatedDeltaNet": DeltaNet,
     "mlx_lm.models.qwen3_next.Qwen3NextGatedDeltaNet": FusedDeltaNet,
     "mlx_lm.models.qwen3_next.Qwen3NextAttention": GatedAttention,
 }
+_PRODUCTS: dict[str, type[Graft]] = {full_name(nn.Linear): Linear, full_name(nn.Embedding): TiedHead}
 
 
 def patch(model: nn.Module) -> None:
     mixers = matches(model.modules(), _MIXERS)
     if not mixers:
         raise ValueError(f"patch: found nothing to patch in {type(model).__module__}. It takes qwen3_5 and qwen3_next")
-    for module, cls in mixers:
+    for module, cls in mixers + matches(model.modules(), _PRODUCTS):
         module.__class__ = cls
 
 

@@ -1,6 +1,6 @@
 """The padding and packing of one forward call, read once from the decoder's arguments and handed to its layers."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -29,8 +29,8 @@ class Batch:
     """The model's own layers would let padding into the cache, or one sequence into the next."""
 
     def to(self, device: torch.device) -> "Batch":
-        masks = {name: each for name, each in vars(self).items() if isinstance(each, Tensor) and each.device != device}
-        return Batch(**vars(self) | {name: each.to(device) for name, each in masks.items()}) if masks else self
+        masks: dict[str, Any] = {name: each.to(device) for name, each in vars(self).items() if isinstance(each, Tensor)}
+        return replace(self, **masks) if masks else self
 
 
 def announce_batch(

@@ -9,8 +9,12 @@ from torch import Tensor
 from torch.nn import functional
 
 import unifops
+from unifops_torch.host import transformed
 from unifops_torch.patching.batch import Batch, padding_first
 from unifops_torch.patching.layer import Layer
+
+_DECODERS_KEYWORDS = {"cu_seq_lens_q", "seq_idx", "cache_params", "past_key_values"}
+"""Other ways to give the packing and the cache, which only the decoder's hook and the stock layer read."""
 
 
 class Recurrent(Layer):
@@ -22,17 +26,19 @@ class Recurrent(Layer):
         *,
         unifops_batch: Batch | None = None,
         **kwargs: Any,
-    ) -> Tensor:
+    ) -> Any:
         batch = unifops_batch
+        if batch is None and not transformed() and _DECODERS_KEYWORDS.isdisjoint(kwargs):  # it is called on its own
+            batch = Batch(None if attention_mask is None else attention_mask.bool())
         if batch is None or not (hidden_states.is_cpu or batch.misread):
-            out: Tensor = self.stock.forward(self, hidden_states, cache, attention_mask, **kwargs)
-            return out
+            given = {"cache": cache} if cache is not None else {}
+            return self.stock.forward(self, hidden_states, attention_mask=attention_mask, **given, **kwargs)
         batch = batch.to(hidden_states.device)
         if batch.real is not None and torch.is_grad_enabled():  # NaN there would reach the weights' gradients
             hidden_states = hidden_states.where(batch.real[..., None], 0)
         return self.mix(hidden_states, cache, batch)
 
-    def mix(self, x: Tensor, cache: Any, batch: Batch) -> Tensor:
+    def mix(self, x: Tensor, cache: Any, batch: Batch) -> Any:
         raise NotImplementedError
 
     def convolve(self, conv: Any, x: Tensor, cache: Any, batch: Batch, activation: str | None = None) -> Tensor:
@@ -43,7 +49,7 @@ class Recurrent(Layer):
         history = None if cache is None else _history(cache, self.layer_idx, x, width)
         state = None if history is None else history[:, history.shape[1] - width + 1 :]
         fused = activation if activation == "silu" else None
-        out, _ = unifops.causal_conv1d(x, weight, bias, state=state, activation=fused, mask=real)
+        out: Tensor = unifops.causal_conv1d(x, weight, bias, state=state, activation=fused, mask=real)[0]
         if history is not None:
             _extend(cache.layers[self.layer_idx], history, x, real, width, time)
         if activation != fused:
@@ -52,20 +58,18 @@ class Recurrent(Layer):
 
 
 class ShortConv(Recurrent):
-    def mix(self, x: Tensor, cache: Any, batch: Batch) -> Tensor:
+    def mix(self, x: Tensor, cache: Any, batch: Batch) -> Any:
         in_gate, out_gate, x = self.in_proj(x).chunk(3, dim=-1)
-        out: Tensor = self.out_proj(out_gate * self.convolve(self.conv, in_gate * x, cache, batch))
-        return out
+        return self.out_proj(out_gate * self.convolve(self.conv, in_gate * x, cache, batch))
 
 
 class DeltaNet(Recurrent):
-    def mix(self, x: Tensor, cache: Any, batch: Batch) -> Tensor:
+    def mix(self, x: Tensor, cache: Any, batch: Batch) -> Any:
         mixed, gate, write, forget = self.project(x)
         log_decay = -self.A_log.float().exp() * functional.softplus(forget.float() + self.dt_bias)
         out = self.recur(mixed, write, log_decay, self.num_k_heads, self.head_k_dim, cache, batch)
         out = self.norm(out.reshape(-1, self.head_v_dim), gate.reshape(-1, self.head_v_dim))
-        out = self.out_proj(out.view(*x.shape[:2], self.value_dim))
-        return out
+        return self.out_proj(out.view(*x.shape[:2], self.value_dim))
 
     def project(self, x: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
         """q, k and v side by side, and the logits of the output gate, of beta and of the decay."""
@@ -74,11 +78,11 @@ class DeltaNet(Recurrent):
     def recur(
         self, mixed: Tensor, write: Tensor, log_decay: Tensor, key_heads: int, key_dim: int, cache: Any, batch: Batch
     ) -> Tensor:
-        index, (_, time, heads), real = self.layer_idx, write.shape, batch.real
+        index, (rows, time, heads), real = self.layer_idx, write.shape, batch.real
         state = None if cache is None else cache.get_recurrent_state(index)  # before the conv marks the layer as used
         mixed = self.convolve(self.conv1d, mixed, cache, batch, self.activation)
-        q, k = mixed[..., : 2 * key_heads * key_dim].unflatten(2, (2, key_heads, key_dim)).unbind(2)
-        v, beta = mixed[..., 2 * key_heads * key_dim :].unflatten(2, (heads, -1)), write.sigmoid()
+        q, k = mixed[..., : 2 * key_heads * key_dim].view(rows, time, 2, key_heads, key_dim).unbind(2)
+        v, beta = mixed[..., 2 * key_heads * key_dim :].view(rows, time, heads, -1), write.sigmoid()
         if batch.starts is not None:
             log_decay = log_decay.index_put((batch.starts,), log_decay.new_tensor(-torch.inf))
 
@@ -117,11 +121,10 @@ class FusedDeltaNet(DeltaNet):
 class ChannelDeltaNet(DeltaNet):
     """Its decay is per key channel."""
 
-    def mix(self, x: Tensor, cache: Any, batch: Batch) -> Tensor:
+    def mix(self, x: Tensor, cache: Any, batch: Batch) -> Any:
         mixed = torch.cat((self.q_proj(x), self.k_proj(x), self.v_proj(x)), dim=-1)
         out = self.recur(mixed, self.b_proj(x), self.forget_gate(x), self.num_heads, self.head_dim, cache, batch)
-        out = self.o_proj(self.o_norm(out, self.g_b_proj(self.g_a_proj(x)).view(out.shape)).flatten(2))
-        return out
+        return self.o_proj(self.o_norm(out, self.g_b_proj(self.g_a_proj(x)).view(out.shape)).flatten(2))
 
 
 def _filter(conv: Any) -> tuple[Tensor, Tensor | None]:

@@ -7,9 +7,10 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+import unifops
 from unifops_torch.patching.layer import Layer, in_memory
 
-_MKLDNN = torch.backends.mkldnn.is_available()
+_MKLDNN = torch._C._has_mkldnn
 _X86 = platform.machine().lower() in ("x86_64", "amd64")
 _MULTIPLIES = {
     # oneDNN also claims bfloat16 where it would emulate it on AVX-512.
@@ -19,31 +20,25 @@ _MULTIPLIES = {
     torch.float16: _MKLDNN and torch.ops.mkldnn._is_mkldnn_fp16_supported(),
 }
 """Whether torch has the processor's own instructions for each narrow dtype."""
-_FEW_TOKENS = 0
+_FEW_TOKENS = 16  # up to here memory is the limit, which torch falls well short of
 _BLOCK = 1 << 17  # elements per thread whose float32 temporaries stay in its cache
-
-
-def _product(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    wide = x.float()
-    out = torch.cat([functional.linear(wide, rows.float()) for rows in weight.split(512)], dim=-1)
-    return (out if bias is None else out + bias).to(x.dtype)
 
 
 class _Product(torch.autograd.Function):
     """Unlike widening under autograd, this keeps no float32 copy of the weights."""
 
     @staticmethod
-    def forward(context: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    def forward(context: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Any:
         context.save_for_backward(x, weight)
-        return _product(x, weight, bias)
+        return unifops.linear(x, weight, bias)
 
     @staticmethod
     def backward(context: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         (x, weight), (for_x, for_weight, for_bias) = context.saved_tensors, context.needs_input_grad
         x, flat = x.reshape(-1, x.shape[-1]), gradient.reshape(-1, gradient.shape[-1])
         return (
-            _differentiable(gradient, weight.mT.contiguous(), None) if for_x else None,
-            _differentiable(flat.mT.contiguous(), x.mT.contiguous(), None) if for_weight else None,
+            _differentiable(gradient, weight.mT, None) if for_x else None,
+            _differentiable(flat.mT, x.mT, None) if for_weight else None,
             flat.sum(0) if for_bias else None,
         )
 
@@ -52,13 +47,13 @@ _differentiable: Any = _Product.apply
 
 
 class Linear(Layer):
-    def forward(self, input: Tensor) -> Tensor:
+    def forward(self, input: Tensor) -> Any:
         weight, bias = self.weight, self.bias
         if input.dtype == weight.dtype and weight.dtype in _MULTIPLIES and in_memory(input, weight):
             native = _MULTIPLIES[weight.dtype]
             if not self.needs_grad(input):
                 if not native or input.numel() <= _FEW_TOKENS * self.in_features:
-                    return _product(input, weight, bias)
+                    return unifops.linear(input, weight, bias)
             elif not native:
                 return _differentiable(input, weight, bias)
         return functional.linear(input, weight, bias)
@@ -67,15 +62,10 @@ class Linear(Layer):
 class Norm(Layer):
     """Runs the model's own code on a few rows at a time, so that its many temporaries never leave the cache."""
 
-    def forward(self, *inputs: Tensor, **kwargs: Any) -> Tensor:
-        whole, block = self.stock.forward, _BLOCK
-        if (
-            kwargs
-            or not in_memory(inputs[0])
-            or inputs[0].numel() <= (block := block * torch.get_num_threads())
-            or self.needs_grad(*inputs)
-        ):
-            return whole(self, *inputs, **kwargs)
+    def forward(self, *inputs: Any, **kwargs: Any) -> Any:
+        if kwargs or not in_memory(*inputs) or inputs[0].numel() <= _BLOCK or self.needs_grad(*inputs):
+            return self.stock.forward(self, *inputs, **kwargs)
         shape = inputs[0].shape
-        pieces = zip(*(each.reshape(-1, shape[-1]).split(max(1, block // shape[-1])) for each in inputs), strict=True)
-        return torch.cat([whole(self, *piece) for piece in pieces]).view(shape)
+        rows = max(1, _BLOCK * torch.get_num_threads() // shape[-1])
+        blocks = zip(*(each.reshape(-1, shape[-1]).split(rows) for each in inputs), strict=True)
+        return torch.cat([self.stock.forward(self, *block) for block in blocks]).view(shape)
