@@ -250,7 +250,7 @@ def test_16_bits_lose_no_more_than_they_do_in_the_stock_model(name, narrowing):
 
 def test_long_inputs_are_normalised_in_blocks_to_the_same_bits():
     stock, patched = (each.model.layers[0] for each in pair("qwen3_5_text"))
-    x, heads = torch.randn(3, 1500 * torch.get_num_threads(), 32), torch.randn(2, 12000 * torch.get_num_threads(), 12)
+    x, heads = torch.randn(3, 3000 * torch.get_num_threads(), 32), torch.randn(2, 24000 * torch.get_num_threads(), 12)
     assert torch.equal(patched.input_layernorm(x), stock.input_layernorm(x))
     assert_close(patched.linear_attn.norm(*heads), stock.linear_attn.norm(*heads))
 

@@ -80,7 +80,8 @@ def _checked(contender: Contender, work: Workload, expected: HostArray) -> Run:
     run = layers[0] if work.layers == 1 else lambda: [layer() for layer in layers][-1]
     values = _values(work, run(), contender.framework, contender.ours or contender.pads_like_us)
     difference = np.linalg.norm(values - expected) / np.linalg.norm(expected)
-    if not difference < _AGREEMENT[work.dtype]:
+    roundings = work.depth if isinstance(work, Model) else 1  # each layer's are independent, so they add in squares
+    if not difference < _AGREEMENT[work.dtype] * roundings**0.5:
         raise ArithmeticError(f"differs from unifops on {_standard(work)} by {difference:.1%}")
     return run
 

@@ -21,7 +21,7 @@ _MULTIPLIES = {
 }
 """Whether torch has the processor's own instructions for each narrow dtype."""
 _FEW_TOKENS = 16  # up to here memory is the limit, which torch falls well short of
-_BLOCK = 1 << 17  # elements per thread whose float32 temporaries stay in its cache
+_BLOCK = 1 << 18  # elements per thread whose float32 temporaries stay in its cache
 
 
 class _Product(torch.autograd.Function):
