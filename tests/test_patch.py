@@ -9,6 +9,7 @@ from functools import cache
 import pytest
 import torch
 import transformers
+from accelerate import disk_offload
 from torch.testing import assert_close
 
 import llama_decoder
@@ -22,7 +23,7 @@ HYBRID = {"layer_types": ["linear_attention", "full_attention"]}
 DELTA = HYBRID | {"head_dim": 16, "linear_num_key_heads": 2, "linear_num_value_heads": 4}
 DELTA |= {"linear_key_head_dim": 8, "linear_value_head_dim": 12}
 SHARED = EXPERTS | {"shared_expert_intermediate_size": 16}
-CONV = {"layer_types": ["conv", "full_attention"], "conv_bias": True}
+CONV = {"layer_types": ["conv", "full_attention"]}
 KIMI = {"linear_head_dim": 8, "linear_num_heads": 2, "kv_lora_rank": 8, "num_key_value_heads": 4}
 KIMI |= {"qk_rope_head_dim": 4, "qk_nope_head_dim": 8, "v_head_dim": 6, "mlp_layer_types": ["dense", "dense"]}
 CONFIGS = {
@@ -36,7 +37,7 @@ CONFIGS = {
 }
 VARIANTS = {
     "qwen3_5_moe_text": DELTA | SHARED,
-    "lfm2_moe": CONV | EXPERTS | {"num_dense_layers": 1},
+    "lfm2_moe": CONV | EXPERTS | {"num_dense_layers": 1, "conv_bias": True},
     "qwen3_moe": EXPERTS,
 }
 IDS = torch.randint(3, 97, (3, 12), generator=torch.Generator().manual_seed(0))
@@ -336,8 +337,6 @@ def test_traces_and_other_devices_keep_the_models_own_code():
 
 
 def test_offloaded_weights_are_fetched(tmp_path):
-    from accelerate import disk_offload
-
     stock, patched = pair("qwen3_5_text")
     model = unifops.patch(disk_offload(copy.deepcopy(stock), tmp_path, torch.device("cpu")))
     assert ran(model, IDS) == ran(patched, IDS)

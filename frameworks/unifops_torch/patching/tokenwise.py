@@ -8,18 +8,20 @@ from torch import Tensor
 from torch.nn import functional
 
 import unifops
+from unifops_torch.host import transformed
 from unifops_torch.patching.layer import Layer, in_memory
 
 _MKLDNN = torch._C._has_mkldnn
 _X86 = platform.machine().lower() in ("x86_64", "amd64")
 _MULTIPLIES = {
+    torch.float32: True,
     # oneDNN also claims bfloat16 where it would emulate it on AVX-512.
     torch.bfloat16: _MKLDNN
     and torch.ops.mkldnn._is_mkldnn_bf16_supported()
     and (not _X86 or torch.cpu._is_avx512_bf16_supported()),
     torch.float16: _MKLDNN and torch.ops.mkldnn._is_mkldnn_fp16_supported(),
 }
-"""Whether torch has the processor's own instructions for each narrow dtype."""
+"""Whether torch has the processor's own instructions for each dtype."""
 _FEW_TOKENS = 16  # up to here memory is the limit, which torch falls well short of
 _BLOCK = 1 << 18  # elements per thread whose float32 temporaries stay in its cache
 
@@ -63,7 +65,7 @@ class Norm(Layer):
     """Runs the model's own code on a few rows at a time, so that its many temporaries never leave the cache."""
 
     def forward(self, *inputs: Any, **kwargs: Any) -> Any:
-        if kwargs or not in_memory(*inputs) or inputs[0].numel() <= _BLOCK or self.needs_grad(*inputs):
+        if kwargs or transformed() or inputs[0].numel() <= _BLOCK or not in_memory(*inputs) or self.needs_grad(*inputs):
             return self.stock.forward(self, *inputs, **kwargs)
         shape = inputs[0].shape
         rows = max(1, _BLOCK * torch.get_num_threads() // shape[-1])
