@@ -4,7 +4,6 @@ Unlike a method set on the instance, this holds no reference to the layer. So a 
 dropped model is freed at once.
 """
 
-import functools
 from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING, Any, ClassVar, SupportsIndex
 
@@ -24,14 +23,17 @@ class Graft:
         return _blank, type(self).__bases__, *super().__reduce_ex__(2)[2:]
 
 
-@functools.cache
-def _subclass(bases: tuple[type[Graft], type]) -> Any:
-    stock = bases[1]
-    return type(stock.__name__, bases, {"stock": stock})  # libraries recognise layers by name
+_subclasses: dict[tuple[type, type], Any] = {}
+
+
+def _subclass(graft: type[Graft], stock: type) -> Any:
+    if (bases := (graft, stock)) not in _subclasses:
+        _subclasses[bases] = type(stock.__name__, bases, {"stock": stock})  # libraries recognise layers by name
+    return _subclasses[bases]
 
 
 def _blank(graft: type[Graft], stock: type) -> object:
-    cls = _subclass((graft, stock))
+    cls = _subclass(graft, stock)
     return cls.__new__(cls)
 
 
@@ -50,4 +52,4 @@ def matches(layers: Iterable[Any], grafts: Mapping[str, type[Graft]]) -> list[tu
     Someone's subclass may compute anything, so it does not match.
     """
     stocks = ((layer, stock_class(layer)) for layer in layers)
-    return [(layer, _subclass((graft, stock))) for layer, stock in stocks if (graft := grafts.get(full_name(stock)))]
+    return [(layer, _subclass(graft, stock)) for layer, stock in stocks if (graft := grafts.get(full_name(stock)))]

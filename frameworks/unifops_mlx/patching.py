@@ -1,5 +1,6 @@
 """`unifops.patch` for mlx-lm's models. On a GPU they have kernels of their own, and keep them."""
 
+import sys
 from typing import Any
 
 import mlx.core as mx
@@ -8,6 +9,9 @@ from mlx import nn
 import unifops
 from unifops.grafts import Graft, full_name, matches, stock_class
 from unifops.registry import load_framework
+
+# MLX's own CPU matmul is slow, except where Apple's Accelerate takes float32.
+_SLOW_PRODUCTS = [{mx.bfloat16}, {mx.float16}, *([] if sys.platform == "darwin" else [{mx.float32}])]
 
 
 def _on_cpu() -> bool:
@@ -84,8 +88,7 @@ class TiedHead(Graft):
 
 
 def _suits_kernel(*operands: mx.array) -> bool:
-    """MLX multiplies float32 with the system's BLAS, and 16 bits with slow code of its own."""
-    return {each.dtype for each in operands} in ({mx.bfloat16}, {mx.float16}) and _reaches_kernels(*operands)
+    return {each.dtype for each in operands} in _SLOW_PRODUCTS and _reaches_kernels(*operands)
 
 
 _MIXERS: dict[str, type[Graft]] = {
