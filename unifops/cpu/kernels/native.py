@@ -31,6 +31,13 @@ Floats: TypeAlias = Any
 Ints: TypeAlias = Any
 """A pointer to int64."""
 
+
+class _BFloat(ir.Type):  # type: ignore[misc]
+    def _to_string(self) -> str:
+        return "bfloat"
+
+
+BF16 = _BFloat()
 F16, F32, F64 = ir.HalfType(), ir.FloatType(), ir.DoubleType()
 I1, I8, I16, I32, I64 = (ir.IntType(bits) for bits in (1, 8, 16, 32, 64))
 _SCALARS = {F32: types.float32, F64: types.float64, I1: types.boolean, I32: types.int32, I64: types.int64}
@@ -116,7 +123,7 @@ class Value:
         """The same numbers in another element type."""
         if self.element == element:
             return self
-        grows = _bits(element) > _bits(self.element)
+        grows = bits_of(element) > bits_of(self.element)
         if isinstance(element, ir.IntType):
             name = "fptosi" if self.is_float else ("sext" if signed else "zext") if grows else "trunc"
         else:
@@ -125,11 +132,11 @@ class Value:
 
     def view(self, element: ir.Type) -> Any:
         """The same bits in another element type."""
-        lanes = self.lanes * _bits(self.element) // _bits(element)
+        lanes = self.lanes * bits_of(self.element) // bits_of(element)
         return Value(builder().bitcast(self.ir, vector_of(element, lanes)))
 
 
-def _bits(element: ir.Type) -> int:
+def bits_of(element: ir.Type) -> int:
     return {F16: 16, F32: 32, F64: 64}.get(element) or int(element.width)
 
 
@@ -179,6 +186,18 @@ def read(address: Any, element: ir.Type, lanes: int = 0) -> Any:
 
 def write(address: Any, value: Any) -> None:
     builder().store(value.ir, pointer(address, value.type).ir, align=1)
+
+
+def read_masked(address: Any, element: ir.Type, mask: Any) -> Any:
+    """Zeros where the mask is false, without touching that memory."""
+    zeros = constant(0, element, mask.lanes)
+    name = f"llvm.masked.load.v{mask.lanes}{element.intrinsic_name}.p0"
+    return call(name, zeros.type, pointer(address, I8), constant(1, I32), mask, zeros)
+
+
+def write_masked(address: Any, value: Any, mask: Any) -> None:
+    name = f"llvm.masked.store.v{mask.lanes}{value.element.intrinsic_name}.p0"
+    call(name, ir.VoidType(), value, pointer(address, I8), constant(1, I32), mask)
 
 
 class Variable:
