@@ -31,6 +31,7 @@ from unifops.cpu.kernels.tensors import (
     is_dense,
     item_size,
     narrow,
+    prefetch,
     row,
     skip,
     widen,
@@ -127,6 +128,7 @@ def _pack(
 @routine
 def _write(out: Tensor, tokens: Tokens, results: Floats, band: Band, offsets: Floats) -> None:
     for token in range(tokens.count):
+        prefetch(skip(row(out, tokens.first + token + LANES), band.top), band.count)
         values = results + token * band.height
         for at in range(0, band.count, LANES):
             store(values + at, load(values + at) + load(offsets + at))

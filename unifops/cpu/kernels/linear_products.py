@@ -29,7 +29,6 @@ from unifops.cpu.kernels.team import ceil_div
 from unifops.cpu.kernels.tensors import (
     BFLOAT16,
     CACHE_LINE,
-    FLOAT32,
     Row,
     address_of,
     given,
@@ -41,7 +40,7 @@ from unifops.cpu.kernels.tensors import (
     row,
     skip,
 )
-from unifops.cpu.kernels.tile import multiply
+from unifops.cpu.kernels.tile import Matrix, multiply
 from unifops.cpu.target import LANES, REGISTERS
 from unifops.float8 import FORMATS
 
@@ -149,31 +148,35 @@ def multiply_few(band: Band, x: Floats, words: int, tokens: int, weight: Quantiz
 
 @routine
 def multiply_panel(band: Band, x: Floats, words: int, tokens: int, weight: Quantized, left: int, width: int) -> None:
-    """Add the product over `width` inputs. Pairs are left unscaled, to stay exact, so each block is scaled after it."""
-    columns = weight.columns if band.paired else left + width
-    for first in range(0, tokens, TOKENS):
-        tile = x + (first * words + (left >> band.paired) * TOKENS)
+    """Add the product over `width` inputs. Pairs are left unscaled, to stay exact, so each block is scaled after it.
+
+    Each product also fetches its share of the next tile of tokens, and of the next panel.
+    """
+    columns, tiles = weight.columns if band.paired else left + width, ceil_div(tokens, TOKENS)
+    is_last, rows_fetched = left + width == weight.codes.shape[2], ceil_div(_ROWS, tiles)
+    next_top, next_left = (band.top + band.height, 0) if is_last else (band.top, left + width)
+    for number in range(tiles):
+        tile = x + (number * words + (left >> band.paired)) * TOKENS
+        next_tile = tile + words * TOKENS if number + 1 < tiles else x + (next_left >> band.paired) * TOKENS
+        is_wide = tokens - number * TOKENS > LANES
         for top in range(0, band.count, _ROWS):
-            if not first:
-                for index in range(top, min(top + _ROWS, band.count)):
-                    _decode_row(band, weight, index, left, width)
-            sums, start, block = band.sums + (first * band.height + top * TOKENS), 0, left // columns
+            for index in range(top, 0 if number else min(top + _ROWS, band.count)):
+                _decode_row(band, weight, index, left, width)
+            sums, start, block = band.sums + (number * band.height + top) * TOKENS, 0, left // columns
             while start < width:
                 stop = min((block + 1) * columns - left, width)
-                for index in range(top, 0 if first else min(top + _ROWS, band.count)):
-                    prefetch(codes_row(weight, 0, band.top + index, left + width + start), stop - start)
+                for index in range(number * rows_fetched, min((number + 1) * rows_fetched, _ROWS)):
+                    prefetch(codes_row(weight, 0, next_top + top + index, next_left + start), stop - start)
                 word, depth = start >> band.paired, (stop - start + band.paired) >> band.paired
-                # Each tile of rows fetches its share of the next tile of tokens.
-                share = ceil_div(depth * TOKENS, band.height // _ROWS)
-                ahead = tile + ((words if first + TOKENS < tokens else DEPTH - first // TOKENS * words) + word) * TOKENS
-                prefetch(Row(address_of(ahead + top // _ROWS * share), FLOAT32, 4), share)
-                operands = band.panel + (top * PANEL_PITCH + word), tile + word * TOKENS, depth
+                share = TOKENS * _ROWS // band.height
+                upcoming = Matrix(next_tile + (word * TOKENS + top // _ROWS * share * depth), share)
+                operands = band.panel + (top * PANEL_PITCH + word), tile + word * TOKENS, depth, upcoming
                 scales = band.scales + (top * band.blocks + block)
-                if HAS_PAIRS and band.paired and tokens - first > LANES:
+                if HAS_PAIRS and band.paired and is_wide:
                     _add_wide_pairs(sums, operands, scales, band.blocks)
                 elif HAS_PAIRS and band.paired:
                     _add_narrow_pairs(sums, operands, scales, band.blocks)
-                elif tokens - first > LANES:
+                elif is_wide:
                     _add_wide(sums, operands, scales, band.blocks)
                 else:
                     _add_narrow(sums, operands, scales, band.blocks)
@@ -182,9 +185,10 @@ def multiply_panel(band: Band, x: Floats, words: int, tokens: int, weight: Quant
 
 def _adder(vectors: int, paired: bool) -> Callable[..., None]:
     @primitive
-    def add(sums: Floats, operands: tuple[Floats, Floats, int], scales: Floats, blocks: int) -> None:
-        panel, tokens, depth = operands
-        tile = multiply(panel, PANEL_PITCH, tokens, TOKENS, depth, _ROWS, vectors, add_pairs if paired else fma)
+    def add(sums: Floats, operands: tuple[Floats, Floats, int, Matrix], scales: Floats, blocks: int) -> None:
+        panel, tokens, depth, upcoming = operands
+        add_product, fetched = add_pairs if paired else fma, upcoming if vectors > 1 else None
+        tile = multiply(panel, PANEL_PITCH, tokens, TOKENS, depth, _ROWS, vectors, add_product, fetched)
         for index, products in enumerate(tile):
             scale = read(scales + index * blocks, F32) if paired else 1.0
             for column, product in enumerate(products):

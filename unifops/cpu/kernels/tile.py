@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from unifops.cpu.kernels.native import F32, Floats, Variable, Vec, constant, loop, primitive, read, shuffle
 from unifops.cpu.kernels.simd import fma, load, splat, store
+from unifops.cpu.kernels.tensors import prefetch_line
 from unifops.cpu.target import LANES, REGISTERS
 
 TILE_ROWS = 6
@@ -28,10 +29,16 @@ def multiply(
     rows: int,
     vectors: int,
     add_product: Callable[[Vec, Vec, Vec], Vec] = fma,
+    upcoming: Matrix | None = None,
 ) -> Tile:
-    """In a primitive: `(rows, depth) @ (depth, vectors * LANES)`, for row-major operands."""
+    """In a primitive: `(rows, depth) @ (depth, vectors * LANES)`, for row-major operands.
+
+    Each step also fetches the start of a row of `upcoming`.
+    """
     sums = [[Variable(splat(0.0)) for _ in range(vectors)] for _ in range(rows)]
     for step in loop(0, depth):
+        if upcoming is not None:
+            prefetch_line(upcoming.start + step * upcoming.pitch)
         rights = [load(right + (step * right_pitch + column * LANES)) for column in range(vectors)]
         for index, row_sums in enumerate(sums):
             factor = constant(read(left + (index * left_pitch + step), F32), F32, LANES)
