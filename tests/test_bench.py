@@ -64,9 +64,9 @@ def test_ggml_computes_what_we_do(measure, shape):
 
 @pytest.mark.parametrize("shape", ["time=3", "time=1 past=2"])
 def test_a_patched_model_is_timed_beside_the_stock_one(measure, monkeypatch, shape):
-    monkeypatch.setattr(Model, "sizes", dict.fromkeys(Model.sizes, 2) | {"hidden_size": 32, "head_dim": 16})
+    monkeypatch.setattr(Model, "sizes", dict.fromkeys(Model.sizes, 2) | {"head_dim": 16})
     with unifops.explain() as report:
-        result = measure(f"model depth=4 vocabulary=64 {shape}", "torch")
+        result = measure(f"model depth=4 width=32 vocabulary=64 {shape}", "torch")
     assert [each.name for each in result.entries] == ["unifops on torch", "transformers"]
     assert "gated_delta" in {each.op for each in report.calls}
     assert "needs torch" in details(measure("model", "numpy"))

@@ -37,6 +37,7 @@ TARGETS = [
         ("fp8 linear, 1024 tokens", "fp8_linear tokens=1024", 1),
         ("model, prefill of 512 tokens", "model", 1.8),
         ("model, decode", "model time=1 past=128", 1.3),
+        ("model, decode in fp8", "model time=1 past=128 fp8=true width=3072 depth=4 vocabulary=4096", 2),
     )
 ]
 

@@ -432,13 +432,14 @@ class Linear(Matrix):
 
 @dataclass(frozen=True, kw_only=True)
 class Model(Workload):
-    """A forward call of a random model of Qwen3.5-0.8B's shape. `unifops_bench.models` makes it."""
+    """A forward call of a random model of Qwen3.5-0.8B's shape. `unifops_bench.models` makes it.
+
+    With `fp8`, ours is converted and loaded in FP8 before it is patched.
+    """
 
     op = "model"
     laid_out = ()
     sizes: ClassVar = {
-        "hidden_size": 1024,
-        "intermediate_size": 3584,
         "num_attention_heads": 8,
         "num_key_value_heads": 2,
         "head_dim": 256,
@@ -451,7 +452,13 @@ class Model(Workload):
     time: int = 512
     past: int = 0
     depth: int = 24
+    width: int = 1024
     vocabulary: int = 248_320
+    fp8: bool = False
+
+    @property
+    def mlp_width(self) -> int:
+        return self.width * 7 // 2
 
     def draw(self) -> Arrays:
         return {"ids": np.random.default_rng(0).integers(self.vocabulary, size=(self.batch, self.past + self.time))}
@@ -460,11 +467,11 @@ class Model(Workload):
         raise NotImplementedError("a model is not one op")
 
     def traffic(self) -> int:
-        return (self._layer_weights() + self.vocabulary * self.sizes["hidden_size"]) * self.itemsize
+        return self._layer_weights() * (1 if self.fp8 else self.itemsize) + self.vocabulary * self.width * self.itemsize
 
     def allocated(self) -> int:
         """The contenders share their weights, so this leaves out the room that others need for copies."""
-        return (self.traffic() + self.batch * (self.past + self.time) * self.depth * 8192) // 2
+        return (self.traffic() + self.batch * (self.past + self.time) * self.depth * 8192) // (1 if self.fp8 else 2)
 
     def flops(self) -> int:
         return 2 * self.batch * self.time * self._layer_weights()
@@ -472,10 +479,12 @@ class Model(Workload):
     def problem(self) -> str | None:
         if self.layout != "contiguous" or self.layers > 1:
             return "layout and layers do not apply; depth is its number of layers"
+        if self.fp8 and self.width % 256:
+            return f"width must be a multiple of 256 for FP8's blocks, got {self.width}"
         return "depth must be at least 4, since every fourth layer is attention" if self.depth < 4 else None
 
     def _layer_weights(self) -> int:
-        return self.depth * 20_700_000
+        return self.depth * self.width * (3 * self.mlp_width + 9500)
 
 
 KINDS: dict[str, type[Workload]] = {
