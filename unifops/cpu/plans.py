@@ -71,9 +71,8 @@ class Plan:
 
     def __call__(self, arrays: list[Array], lengths: list[int]) -> Any:
         """The call's result, or None, with nothing written, if memory is shared in another way or the cache is full."""
-        if lengths != self._lengths and not (
-            self._longest and min(lengths) >= 0 and all(map(le, lengths, self._longest))
-        ):
+        longest = self._longest
+        if lengths != self._lengths and not (longest and min(lengths) >= 0 and all(map(le, lengths, longest))):
             return None
         addresses = [*map(self._address, arrays)]
         if 0 in addresses:  # its storage was freed
@@ -136,9 +135,7 @@ class Plan:
                 parts[2] = self._lengths_builder(result.lengths)
             return lambda arrays: tuple.__new__(kind, [part(arrays) for part in parts])
         framework = self._framework
-        if (
-            id(result) not in self._slots and framework.dtype_names[result.dtype] == "int64"
-        ):  # a cache's lengths or offsets
+        if id(result) not in self._slots and framework.dtype_names[result.dtype] == "int64":  # a cache's indices
             values = np.array(framework.to_numpy(result))
             return lambda arrays: framework.from_numpy(values.copy())
         return itemgetter(self._slot(result))
