@@ -96,6 +96,8 @@ class Framework(ABC):
     """Its CPU device."""
     reinterprets = True
     """Whether `reinterpret` works. Otherwise float8 is cast, which must be exact for the values that it has."""
+    differentiates_traces = True
+    """Whether the gradient of a traced call may be taken later. If not, `branch` must work in a trace."""
     compile_seconds = 0.0
     """About how long the reference takes to compile for a new shape. `unifops conform` then runs a sample of it."""
     host: HostBridge | None = None
@@ -180,6 +182,10 @@ class Framework(ABC):
             carry, outputs = step(carry, *slices)
             results.append(outputs)
         return carry, tuple(self.xp.stack(column) for column in zip(*results, strict=True))
+
+    def branch(self, condition: Array, then: Callable[[], Any], otherwise: Callable[[], Any]) -> Any:
+        """The arrays of one of two functions. `otherwise` must be right even if the condition holds."""
+        return then() if condition else otherwise()
 
     def by_size(self, size: Any, for_one: Callable[[], Any], for_more: Callable[[], Any]) -> Any:
         """The arrays of `for_one` if a size is at most 1, and else those of `for_more`, which is right for any."""

@@ -52,6 +52,10 @@ class _Namespace:
         return getattr(jnp, name)
 
     @staticmethod
+    def assigned(array: jax.Array, key: Any, values: jax.Array) -> jax.Array:
+        return array.at[key].set(values)
+
+    @staticmethod
     def divide(x: jax.Array, divisor: jax.Array) -> jax.Array:
         """Exactly. XLA would multiply by the reciprocal of a divisor that it knows to be constant or broadcast."""
         return x / lax.optimization_barrier(jnp.broadcast_to(divisor, x.shape))  # type: ignore[no-any-return]

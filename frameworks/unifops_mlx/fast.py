@@ -40,12 +40,8 @@ def _attend(q: mx.array, k: mx.array, v: mx.array, mask: mx.array | None, scorin
 
 
 def _declines(call: Call, arguments: Any) -> str | None:
-    if call.dtype == "float64":
-        return "sums in float32, and the input is float64"
-    if not call.like.size:
-        return "needs at least one token"
-    if call.op == "gated_delta" and arguments.tokens.packed:
-        return "takes no packed sequences"
+    if reason := native.declines(call, arguments, packed_attention=True):
+        return reason
     if call.op.endswith("attention") and arguments.scoring.softcap is not None:
         return "has no softcap"
     return None

@@ -10,7 +10,7 @@ import ml_dtypes
 import numpy as np
 
 from unifops.buffers import numpy_address, numpy_buffer
-from unifops.plugin import DTYPES, Array, Call, Framework, HostArray, HostBridge
+from unifops.plugin import DTYPES, Array, Call, Framework, HostArray, HostBridge, namespace
 
 _DTYPES = {name: np.dtype(getattr(ml_dtypes, name, name)) for name in DTYPES}
 _CACHE_LINE = 64
@@ -21,6 +21,11 @@ def aligned_empty(shape: tuple[int, ...], dtype: np.dtype[Any]) -> HostArray:
     """NumPy aligns to 16 bytes, which would split every 64-byte access across two cache lines."""
     memory = np.empty(math.prod(shape) * dtype.itemsize + _CACHE_LINE, np.uint8)
     return np.ndarray(shape, dtype, memory, -numpy_address(memory) % _CACHE_LINE)
+
+
+def _overwritable(array: HostArray, *others: HostArray) -> bool:
+    dense = array.transpose(np.argsort(array.strides)).flags.f_contiguous
+    return array.flags.writeable and dense and not any(np.may_share_memory(array, other) for other in others)
 
 
 class NumPyHost(HostBridge):
@@ -41,7 +46,7 @@ class NumPyHost(HostBridge):
 class NumPy(Framework):
     name = "numpy"
     version = np.__version__
-    xp = np
+    xp = namespace(np, overwritable=_overwritable)
     dtypes = _DTYPES
     host = NumPyHost()
 

@@ -22,11 +22,18 @@ def _values(array: ndonnx.Array) -> HostArray | None:
     return None
 
 
+def _symbols(tree: Any) -> list[Symbol]:
+    leaves: list[Any] = []
+    map_leaves(leaves.append, tree)
+    return [leaf for leaf in leaves if isinstance(leaf, Symbol)]
+
+
 class ONNX(Framework):
     name = "onnx"
     version = onnxruntime.__version__
     xp = ndonnx
     dtypes = {name: getattr(ndonnx, name) for name in DTYPES if hasattr(ndonnx, name)}  # noqa: RUF012
+    differentiates_traces = False
     compile_seconds = 0.05
     overrides = fused.IMPLEMENTATIONS
 
@@ -43,23 +50,16 @@ class ONNX(Framework):
         return np.asarray(array.unwrap_numpy())
 
     def enter(self, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        graph = OnnxGraph()
-        stand_in, arrays, inputs, outputs = Symbolic(self, graph), [], [], list[Symbol]()
+        graph, arrays = OnnxGraph(), []
 
-        def wrapped(value: Any) -> Any:
-            if isinstance(value, ndonnx.DType):
-                return self.dtype_names.get(value, str(value))
-            if not isinstance(value, ndonnx.Array):
-                return value
-            dtype = self.dtype_names.get(value.dtype)
-            shape = value.unwrap_spox().unwrap_tensor().shape if dtype else None
-            arrays.append(value)
-            inputs.append(stand_in.symbol(graph.new_name(), dtype or str(value.dtype), shape or (), _values(value)))
-            return inputs[-1]
+        def read(array: ndonnx.Array) -> Any:
+            arrays.append(array)
+            shape = array.unwrap_spox().unwrap_tensor().shape if array.dtype in self.dtype_names else None
+            return graph.new_name(), shape or (), _values(array)
 
-        result = function(*map_leaves(wrapped, args), **map_leaves(wrapped, kwargs))
-        map_leaves(outputs.append, result)
-        model = graph.model(inputs, [each for each in outputs if each is not None])
+        args, kwargs = Symbolic(self, graph).wrapped((args, kwargs), ndonnx.DType, read)
+        inputs, result = _symbols((args, kwargs)), function(*args, **kwargs)
+        model = graph.model(inputs, _symbols(result))
         if all(each.values is not None for each in inputs):  # ndonnx works on constants at once
             made = _run(model.SerializeToString(), {each.raw: each.values for each in inputs})
         else:

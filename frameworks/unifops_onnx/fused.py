@@ -69,17 +69,13 @@ def _attend(arrays: native.Arrays, qkv: Any, cache: Any, lengths: Symbol, counts
 
 
 def _declines(call: Call, args: Any) -> str | None:
-    if call.dtype == "float64":
-        return "sums in float32, and the input is float64"
+    if reason := native.declines(call, args):
+        return reason
     heads = [call.like] if call.op == "apply_rope" else [args.q, args.k, args.v]
     if any(isinstance(size, Size) for x in heads for size in x.shape[2:]):
         return "needs fixed head sizes, which unifops_onnx.reshape keeps"
-    if 0 in call.like.shape:
-        return "needs at least one token"
     if call.op == "apply_rope":
         return None
-    if args.tokens.packed:
-        return "takes no packed sequences"
     if call.op == "rope_attention" and not args.scoring.causal:
         return "takes causal attention only"
     if call.op == "gated_delta":

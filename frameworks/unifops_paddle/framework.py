@@ -48,22 +48,16 @@ class Paddle(Framework):
         # Without `full_graph`, `to_static` first tries each call in this program. A call left out gets the kernels.
         if paddle.static.default_main_program() is VariableCreator().main_program:
             raise BreakGraphError(UnsupportedOperationBreak(reason_str="unifops runs between programs"))
-        stand_in = Symbolic(self, PaddleGraph())
 
-        def wrapped(value: Any) -> Any:
-            if isinstance(value, paddle.dtype):
-                return self.dtype_names.get(value, str(value))
-            if not isinstance(value, namespace.ARRAYS):
-                return value
-            shape = [None if size < 0 else size for size in value.shape]
-            return stand_in.symbol(paddle.assign(value), self.dtype_names.get(value.dtype, str(value.dtype)), shape)
+        def read(array: Any) -> Any:
+            return paddle.assign(array), [None if size < 0 else size for size in array.shape], None
 
         arguments = inspect.signature(function).bind(*args, **kwargs).arguments
         for name, record in (("cache", unifops.KVCache), ("rope", unifops.RopeTable)):
             if isinstance(arguments.get(name), list):  # what `to_static` makes of a named tuple
                 arguments[name] = record(*arguments[name])
         with paddle.amp.auto_cast(enable=False):
-            result = function(**map_leaves(wrapped, arguments))
+            result = function(**Symbolic(self, PaddleGraph()).wrapped(arguments, paddle.dtype, read))
         return map_leaves(lambda leaf: None if leaf is None else leaf.raw, result)
 
     def describe(self, arrays: Sequence[paddle.Tensor]) -> tuple[str, bool, bool]:

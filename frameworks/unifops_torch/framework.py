@@ -5,7 +5,6 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from typing import Any
 
-import array_api_compat.torch
 import ml_dtypes
 import numpy as np
 import torch
@@ -13,7 +12,8 @@ from torch.autograd import forward_ad
 from torch.utils import _pytree, checkpoint
 
 from unifops import KVCache, RopeTable
-from unifops.plugin import Call, Framework, HostArray, namespace
+from unifops.plugin import Call, Framework, HostArray
+from unifops_torch import namespace
 from unifops_torch.host import PLAIN, TORCH_DTYPES, TorchHost, transformed
 
 # Dtypes that NumPy lacks cross over as integers of the same size.
@@ -27,8 +27,7 @@ for record in (KVCache, RopeTable):
 class Torch(Framework):
     name = "torch"
     version = str(torch.__version__)
-    # vmap has no rule for the `moveaxis` that array-api-compat calls.
-    xp = namespace(array_api_compat.torch, clip=torch.clamp, moveaxis=torch.movedim, unstack=torch.unbind)
+    xp = namespace.xp
     dtypes = TORCH_DTYPES
     cpu = torch.device("cpu")
     host = TorchHost()

@@ -1,4 +1,16 @@
-"""The namespace, device and dtypes of one call."""
+"""The namespace, device and dtypes of one call.
+
+The reference needs only the array API. A plugin may add any of these to its namespace, for speed:
+
+    logistic(x)                     1 / (1 + exp(-x)), with last bits that do not depend on an element's position.
+    silu(x)                         x times that, likewise. Not called in a trace.
+    add_product(total, a, b)        Adds `a * b` to `total` in place, and returns it. Not called in a trace.
+    attend(q, k, v, mask, scoring)  As in `Natives`, always with a mask. Not called in a trace, for gradients, or
+                                    with sinks or a softcap.
+    overwritable(array, *others)    Whether `array[key] = values`, with NumPy's keys, would change nothing else in it
+                                    and nothing in `others`. Asked about donated arrays.
+    assigned(array, key, values)    A new array, as that assignment would leave it.
+"""
 
 import math
 from collections.abc import Callable
@@ -10,6 +22,8 @@ from unifops.arguments import Scoring
 from unifops.checks import Indices, on_host
 from unifops.plugin import Array, Call, Framework
 from unifops.rotary import RopeTable
+
+_SLAB = 1 << 18  # elements per thread
 
 
 def cast(xp: Any, array: Array, dtype: Any) -> Array:
@@ -61,13 +75,21 @@ NO_NATIVES = Natives()
 
 
 class Arrays:
-    """Makes arrays beside the call's first argument. Sums are in `wide`: float32, or float64 for float64 input."""
+    """Makes arrays beside the call's first argument.
+
+    Attributes:
+        wide: The dtype of sums: float32, or float64 for float64 input.
+        forward_only: No gradient will be taken, so a NaN that reaches no result does no harm.
+        readable: Values can be looked at without waiting for a device.
+    """
 
     def __init__(self, call: Call, natives: Natives) -> None:
         self.natives = natives
         self.call, self.framework, self.xp = call, call.framework, call.framework.xp
         self.device = call.framework.device(call.like)
         self.wide = self.xp.float64 if call.dtype == "float64" else self.xp.float32
+        self.forward_only = not (call.needs_grad or (call.traced and self.framework.differentiates_traces))
+        self.readable = call.device == "cpu" and not call.traced
 
     def widen(self, array: Array) -> Array:
         return cast(self.xp, array, self.wide)
@@ -90,8 +112,31 @@ class Arrays:
         nothing = (self.xp.sum(self.widen(source[..., :0])) for source in sources if source is not None)
         return sum(nothing, self.full(shape, 0))
 
+    def add_product(self, total: Array, a: Array, b: Array) -> Array:
+        """`total + a * b`, which may use up `total`."""
+        if self.call.traced or not hasattr(self.xp, "add_product"):
+            return total + a * b
+        return self.xp.add_product(total, a, b)
+
+    def in_slabs(self, part: Callable[[int, int], Array], shape: tuple[int, ...], axis: int) -> Array:
+        """`part(0, shape[axis])`. On a CPU it is joined from ranges whose temporaries stay in the cache."""
+        length, host = shape[axis], self.framework.host
+        if not (self.readable and self.forward_only and host and math.prod(shape) > 2 * _SLAB):
+            return part(0, length)
+        step = -(-length * _SLAB * (host.threads()[0] or 1) // math.prod(shape))
+        parts = [part(start, min(start + step, length)) for start in range(0, length, step)]
+        return self.xp.concat(parts, axis=axis) if parts[1:] else parts[0]
+
     def surely_finite(self, *arrays: Array) -> bool:
         """True only if looking is cheap and finds no infinity or NaN, so that guards against them can be skipped."""
-        if self.call.traced or self.call.device != "cpu":
-            return False
-        return all(bool(self.xp.isfinite(self.xp.sum(array))) for array in arrays)
+        return self.readable and all(bool(self._finite(array)) for array in arrays)
+
+    def unless_spoilt(self, hopeful: Callable[[], Array], careful: Callable[[], Array]) -> Array:
+        """The result of `careful`. `hopeful` is quicker, and gives the same unless it gives an infinity or NaN."""
+        if not (self.forward_only and (self.readable or self.call.traced)):
+            return careful()
+        result = hopeful()
+        return self.framework.branch(self._finite(result), lambda: (result,), lambda: (careful(),))[0]
+
+    def _finite(self, array: Array) -> Array:
+        return self.xp.isfinite(self.xp.sum(array))

@@ -1,71 +1,94 @@
 """Attention: which keys there are, and the cache that holds them."""
 
 import math
+from collections.abc import Iterable
+from itertools import accumulate, pairwise
 
 from unifops.arguments import Attention, RopeAttention, Scoring
-from unifops.plugin import Array
-from unifops.reference.arrays import Arrays, aligned, pad
-from unifops.reference.mixing import Keys, attend
+from unifops.checks import on_host
+from unifops.plugin import Array, HostArray
+from unifops.reference.arrays import Arrays, aligned
+from unifops.reference.cache import appended, common_length
+from unifops.reference.mixing import Keys, attend, attend_evenly, suits_slices
 from unifops.reference.rope import rotator
 from unifops.reference.sequences import Sequences
+
+_WORTH_A_TURN = 16  # tokens per sequence
 
 
 def attention(arrays: Arrays, args: Attention) -> Array:
     xp = arrays.xp
     queries, keys = Sequences(arrays, args.query_tokens), Sequences(arrays, args.key_tokens)
-    parts = [keys.clear(arrays.widen(args.k)), keys.clear(arrays.widen(args.v)), keys.rank[:, :, None, None]]
-    real = keys.real
+    if keys.whole and args.attn_mask is None and suits_slices(queries, args.k.shape[1]):
+        return attend_evenly(arrays, args.q, xp.moveaxis(args.k, 1, 2), xp.moveaxis(args.v, 1, 2), args.scoring)
+    counts = args.key_tokens.counts
+    if args.attn_mask is None and _suits_a_loop(queries, keys.known) and (args.query_tokens.counts() <= counts()).all():
+        k, v = (xp.moveaxis(keys.listed(x), 0, 1)[None, ...] for x in (args.k, args.v))
+        own = ((k[:, :, run, :], v[:, :, run, :]) for run in _runs(counts()))
+        return _one_by_one(queries, args.q, own, args.scoring)
+    parts, real = [args.k, args.v, keys.rank[:, :, None, None]], keys.real
     if args.scoring.window is not None and args.attn_mask is None and not keys.whole:
         parts, real = [keys.compact(x) for x in parts], arrays.arange(args.k.shape[1]) < keys.counts[:, None]
     k, v, ranks = (xp.moveaxis(x, 1, 2) for x in parts)
-    if keys.whole and args.attn_mask is None and _needs_no_mask(queries, k):
-        return _unmasked(arrays, args.q, k, v, args.scoring)
     query_ranks = queries.rank + (keys.counts - queries.counts)[:, None]
-    held = Keys(k, v, xp.where(real[:, None, :, None], ranks, -1))
-    return arrays.narrow(attend(queries, arrays.widen(args.q), query_ranks, held, args.scoring, args.attn_mask))
+    held = Keys(arrays.widen(k), arrays.widen(v), xp.where(real[:, None, :, None], ranks, -1))
+    out = attend(queries, arrays.widen(args.q), query_ranks, held, args.scoring, args.attn_mask, gaps=not keys.whole)
+    return arrays.narrow(out)
 
 
 def rope_attention(arrays: Arrays, args: RopeAttention) -> tuple[Array, Array, Array]:
-    xp, past = arrays.xp, args.past
+    xp, past, start = arrays.xp, args.past, common_length(args)
     sequences, lengths = Sequences(arrays, args.tokens), arrays.here(past.lengths)
     slots = sequences.per_token(lengths) + sequences.rank
-    q, k, v = (sequences.clear(arrays.widen(x)) for x in (args.q, args.k, args.v))
+    q, k = (x if arrays.forward_only else sequences.clear(arrays.widen(x)) for x in (args.q, args.k))
     q, k = rotated(sequences, args, slots, q, k)
+    keys, values = appended(sequences, args, k)
+    k, v = keys[:, :, : past.filled, :], values[:, :, : past.filled, :]
+    if start is not None and suits_slices(sequences, past.filled):
+        return attend_evenly(arrays, q, k, v, args.scoring), keys, values
+    if _suits_a_loop(sequences, on_host(past.lengths)):
+        totals = enumerate((past.lengths + args.tokens.counts()).tolist())
+        own = ((k[row : row + 1, :, :total, :], v[row : row + 1, :, :total, :]) for row, total in totals)
+        return _one_by_one(sequences, q, own, args.scoring), keys, values
 
-    slot = arrays.arange(past.capacity)
-    ranks = slot - lengths[:, None]
-    in_use = (ranks < sequences.counts[:, None])[:, None, :, None]
-
-    def append(old: Array | None, new: Array) -> Array:
-        new = xp.moveaxis(sequences.gather(new, arrays.arange(args.tokens.sequences)[:, None], ranks), 1, 2)
-        old = 0.0 if old is None else pad(arrays.framework, arrays.widen(old), 2, past.capacity)
-        return arrays.narrow(xp.where(xp.logical_and(in_use, (ranks >= 0)[:, None, :, None]), new, old))
-
-    keys, values = append(past.keys, k), append(past.values, v)
-    in_use, slot = in_use[:, :, : past.filled, :], slot[: past.filled, None]
-    k, v = (xp.where(in_use, arrays.widen(x[:, :, : past.filled, :]), 0.0) for x in (keys, values))
-    if past.keys is None and _needs_no_mask(sequences, k):
-        return _unmasked(arrays, q, k, v, args.scoring), keys, values
-    out = attend(sequences, q, slots, Keys(k, v, xp.where(in_use, slot, -1)), args.scoring, None)
+    slot = arrays.arange(past.filled)[:, None]
+    ranks = xp.where(slot < (lengths + sequences.counts)[:, None, None, None], slot, -1)
+    held = Keys(arrays.widen(k), arrays.widen(v), ranks)
+    out = attend(sequences, q, slots, held, args.scoring, None, gaps=start is None and past.keys is not None)
     if past.may_overflow:
         out = xp.where(aligned(xp.logical_and(sequences.real, slots >= past.capacity), out), math.nan, out)
     return arrays.narrow(out), keys, values
 
 
 def rotated(sequences: Sequences, args: RopeAttention, slots: Array, q: Array, k: Array) -> tuple[Array, Array]:
+    """`q` in the dtype of sums, and `k` in that of the cache, which is how queries must see it."""
+    arrays = sequences.arrays
     if args.rotation is None:
-        return q, k
+        return arrays.widen(q), arrays.narrow(k)
     offsets = args.past.offsets
-    positions = slots if offsets is None else slots + sequences.per_token(sequences.arrays.here(offsets))
+    positions = slots if offsets is None else slots + sequences.per_token(arrays.here(offsets))
     rotate = rotator(sequences, args.rotation, positions)
-    return rotate(q), rotate(k)
+    return rotate(q, arrays.wide), rotate(k, args.k.dtype)
 
 
-def _needs_no_mask(queries: Sequences, k: Array) -> bool:
-    return queries.arrays.natives.attend is not None and queries.whole and 0 < queries.tokens.time <= k.shape[2]
+def _suits_a_loop(queries: Sequences, keys_known: bool) -> bool:
+    """Whether to take the sequences one by one, which skips all padding. Its backward pass would be quadratic."""
+    if not (queries.arrays.forward_only and queries.known and keys_known):
+        return False
+    counts = queries.tokens.counts()
+    return bool(counts.any() and (queries.tokens.packed or counts.mean() >= _WORTH_A_TURN))
 
 
-def _unmasked(arrays: Arrays, q: Array, k: Array, v: Array, scoring: Scoring) -> Array:
-    xp, native = arrays.xp, arrays.natives.attend
-    assert native is not None
-    return arrays.narrow(xp.moveaxis(native(xp.moveaxis(arrays.widen(q), 1, 2), k, v, None, scoring), 1, 2))
+def _one_by_one(queries: Sequences, q: Array, keys: Iterable[tuple[Array, Array]], scoring: Scoring) -> Array:
+    """`keys` gives each sequence's real keys and values, as a batch of one with heads before time."""
+    arrays, q = queries.arrays, queries.listed(q)
+    outs = [
+        attend_evenly(arrays, q[None, run, ...], k, v, scoring)[0, ...]
+        for run, (k, v) in zip(_runs(queries.tokens.counts()), keys, strict=True)
+        if run.start < run.stop
+    ]
+    return queries.unlisted(arrays.xp.concat(outs, axis=0))
+
+
+def _runs(counts: HostArray) -> list[slice]:
+    return [slice(*ends) for ends in pairwise(accumulate(counts.tolist(), initial=0))]

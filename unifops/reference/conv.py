@@ -1,50 +1,88 @@
+from collections.abc import Callable, Iterator
+from typing import TypeAlias
+
 from unifops.arguments import Conv
 from unifops.plugin import Array
-from unifops.reference.arrays import Arrays, aligned, pad, take
+from unifops.reference.arrays import Arrays, take
 from unifops.reference.sequences import Sequences
+from unifops.sizes import larger
+
+_Filter: TypeAlias = Callable[[Iterator[Array]], Array]
+"""From each tap's inputs, oldest first, to the output."""
 
 
 def causal_conv1d(arrays: Arrays, args: Conv) -> tuple[Array, Array]:
-    xp, tokens, (channels, width) = arrays.xp, args.tokens, args.weight.shape
+    tokens, (channels, width) = args.tokens, args.weight.shape
     sequences, history = Sequences(arrays, tokens), (width - 1) * args.dilation
-    x = sequences.clear(arrays.widen(args.x))
     state = arrays.full((tokens.sequences, history, channels), 0) if args.state is None else arrays.widen(args.state)
-
-    lags = [(width - 1 - tap) * args.dilation for tap in range(width)]
-    rows, last_ranks = arrays.arange(tokens.sequences)[:, None], sequences.counts[:, None] + arrays.arange(history)
-    if tokens.packed:
-        owner, rank = sequences.owner, sequences.rank
-        delayed = (sequences.clear(_inputs(sequences, x, state, owner, rank - lag)) if lag else x for lag in lags)
-        last = _inputs(sequences, x, state, rows, last_ranks - history)
-    else:
-        stream, length = xp.concat((state, sequences.compact(x)), axis=1), history + tokens.time
-        delayed = (stream[:, history - lag : length - lag, :] for lag in lags)
-        last = take(xp, xp.reshape(stream, (tokens.batch * length, channels)), rows * length + last_ranks)
-
-    first, *rest = (
-        tap * past for tap, past in zip(xp.unstack(arrays.widen(args.weight), axis=1), delayed, strict=True)
-    )
-    out = sum(rest, first if args.bias is None else first + arrays.widen(args.bias))
-    out, state = _silu(arrays, out) if args.silu else out, arrays.narrow(last)
+    out, last = (_whole if sequences.whole else _padded)(sequences, args, state, _filter(arrays, args))
     if args.state is not None and args.state.dtype != arrays.wide:  # widening may have changed a NaN's bits
-        state = xp.where(aligned(sequences.counts > 0, state), state, args.state)
-    return arrays.narrow(sequences.clear(out if tokens.packed else sequences.spread(out))), state
+        last = sequences.unless_idle(last, args.state)
+    return out, last
 
 
-def _inputs(sequences: Sequences, x: Array, state: Array, owner: Array, rank: Array) -> Array:
-    """Each sequence's inputs by rank. Negative ranks reach into its state."""
-    xp, (count, history, channels) = sequences.arrays.xp, state.shape
-    held = count * history
-    earlier = pad(sequences.arrays.framework, xp.reshape(state, (held, channels)), 0, held + 1)  # never empty
-    from_state = take(xp, earlier, xp.clip((owner + 1) * history + rank, 0, held))
-    return xp.where(rank[..., None] >= 0, sequences.gather(x, owner, rank), from_state)
+def _whole(sequences: Sequences, args: Conv, state: Array, filtered: _Filter) -> tuple[Array, Array]:
+    """Each tap reads a slice of the state followed by the input."""
+    arrays, xp, time, history = sequences.arrays, sequences.arrays.xp, args.tokens.time, state.shape[1]
+
+    def stream(start: int, stop: int) -> Array:
+        """The inputs from `start` to `stop`, after the history that they need."""
+        if start > history:
+            return arrays.widen(args.x[:, start - history : stop, :])
+        return xp.concat((state[:, start:, :], arrays.widen(args.x[:, :stop, :])), axis=1)
+
+    def outputs(start: int, stop: int) -> Array:
+        inputs = stream(start, stop)
+        return filtered(inputs[:, at : at + stop - start, :] for at in range(0, history + 1, args.dilation))
+
+    recent = arrays.widen(args.x[:, larger(time - history, 0) :, :])
+    last = xp.concat((state[:, recent.shape[1] :, :], recent), axis=1)
+    return arrays.in_slabs(outputs, args.x.shape, 1), arrays.narrow(last)
+
+
+def _padded(sequences: Sequences, args: Conv, state: Array, filtered: _Filter) -> tuple[Array, Array]:
+    """Each tap gathers what the real tokens read from one pool: a row of zeros, the states, and the input."""
+    arrays, xp, (count, history, channels) = sequences.arrays, sequences.arrays.xp, state.shape
+    parts = arrays.full((1, channels), 0), xp.reshape(state, (count * history, channels)), sequences.flat(args.x)
+    pool = xp.concat([arrays.widen(part) for part in parts], axis=0)
+
+    def source(owner: Array, rank: Array) -> Array:
+        """Negative ranks reach into the state."""
+        return 1 + xp.where(rank < 0, (owner + 1) * history + rank, count * history + sequences.position(owner, rank))
+
+    def outputs(start: int, stop: int) -> Array:
+        return filtered(take(xp, pool, each) for each in xp.unstack(sources[:, start:stop]))
+
+    real, owner, rank = map(sequences.listed, (sequences.real, sequences.owner, sequences.rank))
+    lags = history - arrays.arange(args.weight.shape[1])[:, None] * args.dilation
+    sources = xp.where(real, source(owner, rank - lags), 0)
+    out = arrays.in_slabs(outputs, (real.shape[0], channels), 0)
+    last = source(arrays.arange(count)[:, None], sequences.counts[:, None] - history + arrays.arange(history))
+    return sequences.unlisted(out), arrays.narrow(take(xp, pool, last))
+
+
+def _filter(arrays: Arrays, args: Conv) -> _Filter:
+    xp, bias = arrays.xp, None if args.bias is None else arrays.widen(args.bias)
+    taps = xp.unstack(xp.stack(xp.unstack(arrays.widen(args.weight), axis=1)))  # copied, since strides stop vectors
+
+    def filtered(delayed: Iterator[Array]) -> Array:
+        out = taps[0] * next(delayed)
+        for tap, inputs in zip(taps[1:], delayed, strict=True):
+            out = arrays.add_product(out, tap, inputs)
+        out = out if bias is None else out + bias
+        return arrays.narrow(_silu(arrays, out) if args.silu else out)
+
+    return filtered
 
 
 def _silu(arrays: Arrays, x: Array) -> Array:
     xp = arrays.xp
-    # A plugin may add this to its namespace. torch's own sigmoid will not do: its last bit depends on the position.
+    if hasattr(xp, "silu") and not arrays.call.traced:
+        return xp.silu(x)
     if hasattr(xp, "logistic"):
         return x * xp.logistic(x)
+    if arrays.forward_only:
+        return x / (1 + xp.exp(-x))
     negative = x < 0
     small = xp.exp(xp.where(negative, x, -x))  # never overflows, so neither does the gradient
     return x * xp.where(negative, small, 1.0) / (1 + small)

@@ -12,7 +12,7 @@ so zero, negative and tiny ones are all exact.
 
 from unifops.arguments import Delta
 from unifops.plugin import Array
-from unifops.reference.arrays import Arrays, aligned, take
+from unifops.reference.arrays import Arrays, take
 from unifops.reference.sequences import Chunks, Sequences, never_empty, typical_length
 
 CHUNK = 64
@@ -63,6 +63,8 @@ def _in_chunks(arrays: Arrays, args: Delta, size: int) -> tuple[Array, Array]:
     q = q * args.scale
 
     def advance(state: Array, q: Array, k: Array, v: Array, beta: Array, decay: Array) -> tuple[Array, tuple[Array]]:
+        if size == 1:
+            return _one_token(arrays, state, q, k, v, beta, decay)
         overlaps, reads, since_start, until_end = _interactions(arrays, q, k, decay)
         residuals = beta * (v - (k * since_start) @ state)
         writes = _causal_product(arrays, _unit_lower_inverse(arrays, beta * overlaps), residuals)
@@ -87,7 +89,15 @@ def _in_chunks(arrays: Arrays, args: Delta, size: int) -> tuple[Array, Array]:
 
     final = xp.reshape(final, state.shape)
     out = xp.reshape(xp.moveaxis(out, 4, 2), (*out.shape[:2], chunks.size, heads, value_dim))
-    return arrays.narrow(chunks.join(out)), xp.where(aligned(sequences.counts > 0, state), final, state)
+    return arrays.narrow(chunks.join(out)), sequences.unless_idle(final, state)
+
+
+def _one_token(
+    arrays: Arrays, state: Array, q: Array, k: Array, v: Array, beta: Array, decay: Array
+) -> tuple[Array, tuple[Array]]:
+    write = beta * (v - (k * decay) @ state)
+    state = arrays.add_product(decay.mT * state, k.mT, write)
+    return state, (q @ state,)
 
 
 def _interactions(arrays: Arrays, q: Array, k: Array, decay: Array) -> tuple[Array, Array, Array, Array]:

@@ -1,4 +1,4 @@
-"""FP8 by float32 arithmetic alone, since frameworks' own casts disagree about overflow and NaN."""
+"""FP8 by float32 arithmetic. Frameworks' own casts disagree about overflow and NaN, so they are given neither."""
 
 import math
 
@@ -35,13 +35,19 @@ def quantize(arrays: Arrays, args: Quantize) -> tuple[Array, Array]:
 def _to_bytes(arrays: Arrays, args: Quantize) -> tuple[Array, Array]:
     framework, xp, format = arrays.framework, arrays.xp, args.blocks.format
     x = _in_blocks(framework, cast(xp, framework.stop_gradient(args.x), xp.float32), args.blocks)
-    finite = xp.isfinite(x)
+    finite = None if arrays.surely_finite(x) else xp.isfinite(x)
     scales = args.scales
     if scales is None:
-        maxima = xp.max(xp.where(finite, xp.abs(x), 0.0), axis=(-3, -1))
+        maxima = xp.max(xp.abs(x) if finite is None else xp.where(finite, xp.abs(x), 0.0), axis=(-3, -1))
         scales = _scales_for(framework, maxima, format, args.pow2)
     quotients = xp.divide(x, framework.stop_gradient(scales)[..., :, None, :, None])
-    return _from_blocks(framework, _encode(framework, quotients, finite, format), args.x.shape), scales
+    if finite is None and format.dtype in framework.dtypes and (args.scales is None or arrays.surely_finite(quotients)):
+        # Our own scales leave quotients within a rounding of the range.
+        quotients = quotients if args.scales is None else xp.clip(quotients, -format.largest, format.largest)
+        codes = as_bytes(framework, xp.astype(quotients, framework.dtypes[format.dtype]))
+    else:
+        codes = _encode(framework, quotients, finite, format)
+    return _from_blocks(framework, codes, args.x.shape), scales
 
 
 def dequantize(arrays: Arrays, args: Dequantize) -> Array:
@@ -87,14 +93,16 @@ def _decode(framework: Framework, codes: Array, format: Format) -> Array:
     return look_up(framework, _VALUES[format.name], as_bytes(framework, codes))
 
 
-def _encode(framework: Framework, values: Array, saturate: Array, format: Format) -> Array:
+def _encode(framework: Framework, values: Array, saturate: Array | None, format: Format) -> Array:
+    """A value past the range gets the largest code where `saturate` holds, or everywhere if that is None."""
     xp, lowest = framework.xp, 1 - format.bias
     nan = xp.isnan(values)
     size = xp.clip(xp.where(nan, 0.0, xp.abs(values)), 0.0, format.largest)
     # log2 may land on the wrong side of a power of two, but then both exponents give the same code.
     exponent = xp.clip(xp.floor(xp.log2(xp.clip(size, 2.0**lowest, None))), lowest, None)
     steps = xp.round(size * power_of_two(framework, format.mantissa_bits - exponent))
-    codes = xp.where(saturate, (exponent - lowest) * 2**format.mantissa_bits + steps, float(format.overflow_code))
+    codes = (exponent - lowest) * 2**format.mantissa_bits + steps
+    codes = codes if saturate is None else xp.where(saturate, codes, float(format.overflow_code))
     return xp.astype(xp.where(nan, float(NAN_CODE), xp.where(xp.signbit(values), codes + 128, codes)), xp.uint8)
 
 

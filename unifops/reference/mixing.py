@@ -1,12 +1,12 @@
 """Softmax over keys, one block of queries at a time, so that no array has time x time elements."""
 
 import math
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
 
 from unifops.arguments import Scoring
-from unifops.checks import on_host
 from unifops.plugin import Array
 from unifops.reference.arrays import Arrays, take
 from unifops.reference.sequences import Chunks, Sequences, never_empty, typical_length
@@ -27,29 +27,80 @@ class Keys(NamedTuple):
     ranks: Array
     spoilt: Array | None = None
 
+    def cut(self, start: int, stop: int) -> "Keys":
+        return Keys(*(None if part is None else part[:, :, start:stop, :] for part in self))
 
-def attend(queries: Sequences, q: Array, ranks: Array, keys: Keys, scoring: Scoring, attn_mask: Array | None) -> Array:
-    """With a window and no `attn_mask`, each sequence's real keys must come first."""
+
+def suits_slices(queries: Sequences, keys: int) -> bool:
+    """Whether `attend_evenly` can take these queries. Its loop would be unrolled in a trace."""
     arrays, tokens = queries.arrays, queries.tokens
+    loops = arrays.natives.attend is not None or not arrays.call.traced
+    return loops and queries.whole and tokens.batch > 0 and 0 < tokens.time <= keys
+
+
+def attend_evenly(arrays: Arrays, q: Array, k: Array, v: Array, scoring: Scoring) -> Array:
+    """For rows without padding whose queries are the last keys, so that each block of queries sees a slice of those.
+
+    `k` and `v` have heads before time.
+    """
+    xp, time, window = arrays.xp, q.shape[1], scoring.window or k.shape[2]
+    first = max(k.shape[2] - time + 1 - window, 0)
+    q, k, v = (arrays.widen(x) for x in (xp.moveaxis(q, 1, 2), k[:, :, first:, :], v[:, :, first:, :]))
+    if arrays.natives.attend:
+        return arrays.narrow(xp.moveaxis(arrays.natives.attend(q, k, v, None, scoring), 1, 2))
+
+    count, hides = k.shape[2], scoring.causal and time > 1
+    past, keys = count - time, Keys(k, v, arrays.arange(count)[None, None, :, None])
+    seen_by_all = past if window >= count else 0
+    guarded = hides and not arrays.surely_finite(k[:, :, seen_by_all:, :], v[:, :, seen_by_all:, :])
+
+    def block(keys: Keys, q: Array, start: int) -> Array:
+        if not hides:
+            return _mixed(arrays, q, keys, None, None, scoring)
+        stop = start + q.shape[2]
+        keys = keys.cut(max(start + 1 - window, 0), stop)
+        seen = _visible(arrays, keys.ranks[:, :, start - stop :, :], keys.ranks.mT, scoring)
+        return _mixed(arrays, q, keys, seen, None, scoring)
+
+    keys, starts = _set_aside(arrays, keys) if guarded else keys, range(0, time, QUERY_BLOCK)
+    block = _sparing_memory(arrays, block, len(starts))
+    outs = [arrays.narrow(block(keys, q[:, :, at : min(at + QUERY_BLOCK, time), :], past + at)) for at in starts]
+    return xp.concat(outs, axis=1)
+
+
+def attend(
+    queries: Sequences, q: Array, ranks: Array, keys: Keys, scoring: Scoring, attn_mask: Array | None, *, gaps: bool
+) -> Array:
+    """With a window and no `attn_mask`, each sequence's real keys must come first.
+
+    If there are `gaps`, keys that are not real may hold anything. Otherwise they must be zeros.
+    """
+    arrays, tokens, xp = queries.arrays, queries.tokens, queries.arrays.xp
     if not (tokens.sequences and keys.v.shape[2]):
         return arrays.zeros_from((*q.shape[:3], keys.v.shape[3]), q, keys.k, keys.v, scoring.sinks)
 
-    def in_blocks(hides_keys: bool) -> tuple[Array]:
-        guarded = hides_keys and not arrays.surely_finite(keys.k, keys.v)
-        return (_in_blocks(queries, q, ranks, keys, scoring, attn_mask, guarded),)
+    def carefully() -> Array:
+        clean = keys
+        if gaps:
+            clean = Keys(xp.where(keys.ranks >= 0, keys.k, 0.0), xp.where(keys.ranks >= 0, keys.v, 0.0), keys.ranks)
 
-    if scoring.window is not None or attn_mask is not None:
-        return in_blocks(True)[0]
-    return arrays.framework.by_size(tokens.time, lambda: in_blocks(False), lambda: in_blocks(True))[0]
+        def in_blocks(hides_keys: bool) -> tuple[Array]:
+            guarded = hides_keys and not arrays.surely_finite(clean.k, clean.v)
+            held = _set_aside(arrays, clean) if guarded else clean
+            return (_in_blocks(queries, q, ranks, held, scoring, attn_mask),)
+
+        if scoring.window is not None or attn_mask is not None:
+            return in_blocks(True)[0]
+        return arrays.framework.by_size(tokens.time, lambda: in_blocks(False), lambda: in_blocks(True))[0]
+
+    return arrays.unless_spoilt(lambda: _in_blocks(queries, q, ranks, keys, scoring, attn_mask), carefully)
 
 
 def _in_blocks(
-    queries: Sequences, q: Array, ranks: Array, keys: Keys, scoring: Scoring, attn_mask: Array | None, guarded: bool
+    queries: Sequences, q: Array, ranks: Array, keys: Keys, scoring: Scoring, attn_mask: Array | None
 ) -> Array:
     arrays, tokens, xp, count = queries.arrays, queries.tokens, queries.arrays.xp, keys.v.shape[2]
     chunks = Chunks(queries, larger(smaller(typical_length(tokens), QUERY_BLOCK), 1))
-    keys = _set_aside(arrays, keys) if guarded else keys
-    mix = _mix_natively if arrays.natives.attend else _mix
 
     def block(keys: Keys, q: Array, ranks: Array, allowed: Array | None = None) -> Array:
         if scoring.window is not None and allowed is None:
@@ -58,17 +109,18 @@ def _in_blocks(
         if allowed is not None:
             bias = None if allowed.dtype == xp.bool else arrays.widen(allowed[:, None, :, :])
             seen = xp.logical_and(seen, allowed[:, None, :, :] if bias is None else bias != -math.inf)
-        out = mix(arrays, xp.moveaxis(q, 1, 2), keys, seen, bias, scoring)
-        return xp.moveaxis(_put_back(arrays, out, keys, seen) if guarded else out, 1, 2)
+        if arrays.readable:
+            first, stop = _span(arrays, seen)
+            keys, seen, bias = keys.cut(first, stop), seen[..., first:stop], None if bias is None else bias[..., first:stop]
+        return _mixed(arrays, xp.moveaxis(q, 1, 2), keys, seen, bias, scoring)
 
-    if (arrays.call.needs_grad or arrays.call.traced) and not chunks.count <= _BLOCKS_WORTH_KEEPING:
-        block = arrays.framework.recompute(block)
+    block = _sparing_memory(arrays, block, chunks.count)
     inputs = [chunks.split(q), chunks.split(ranks, -1)]
     if attn_mask is not None:
         hidden = False if attn_mask.dtype == xp.bool else -math.inf
         inputs.append(chunks.split(xp.broadcast_to(attn_mask[:, 0, :, :], (*q.shape[:2], count)), hidden))
 
-    if tokens.packed and on_host(tokens.starts) and not arrays.call.traced:
+    if tokens.packed and queries.known:
         # Taking a sequence's keys in every block would make the backward pass quadratic in the sequences.
         parts = [[None] * tokens.sequences if part is None else xp.unstack(part) for part in keys]
         own = [Keys(*(None if part is None else part[None, ...] for part in each)) for each in zip(*parts, strict=True)]
@@ -87,6 +139,17 @@ def _in_blocks(
 
     _, (out,) = arrays.framework.scan(step, arrays.full((), 0), [*inputs, chunks.owner] if tokens.packed else inputs)
     return chunks.join(out)
+
+
+def _sparing_memory(arrays: Arrays, block: Callable[..., Array], count: int) -> Callable[..., Array]:
+    return block if arrays.forward_only or count <= _BLOCKS_WORTH_KEEPING else arrays.framework.recompute(block)
+
+
+def _span(arrays: Arrays, seen: Array) -> tuple[int, int]:
+    """The first key that any query sees, and the one past the last. It is never empty."""
+    xp = arrays.xp
+    used = np.flatnonzero(arrays.framework.to_numpy(xp.any(xp.reshape(seen, (-1, seen.shape[3])), axis=0)))
+    return (int(used[0]), int(used[-1]) + 1) if used.size else (0, 1)
 
 
 def _set_aside(arrays: Arrays, keys: Keys) -> Keys:
@@ -126,14 +189,29 @@ def _visible(arrays: Arrays, query_ranks: Array, key_ranks: Array, scoring: Scor
     return seen if scoring.window is None else both(seen, query_ranks - key_ranks < scoring.window)
 
 
-def _mix(arrays: Arrays, q: Array, keys: Keys, seen: Array, bias: Array | None, scoring: Scoring) -> Array:
-    """Heads come before time. `seen` and `bias` are `(batch, 1, queries, keys)`."""
+def _mixed(arrays: Arrays, q: Array, keys: Keys, seen: Array | None, bias: Array | None, scoring: Scoring) -> Array:
+    """`q` has heads before time, and the result after. `seen` and `bias` are `(batch or 1, 1, queries, keys)`.
+
+    Without `seen`, every query sees every key.
+    """
+    native = arrays.natives.attend
+    if arrays.forward_only and not arrays.call.traced and scoring.softcap is None and scoring.sinks is None:
+        native = native or getattr(arrays.xp, "attend", None)
+    if native:
+        out = _mix_natively(arrays, lambda mask: native(q, keys.k, keys.v, mask, scoring), keys, seen, bias)
+    else:
+        out = _mix(arrays, q, keys, seen, bias, scoring)
+    return arrays.xp.moveaxis(out if keys.spoilt is None else _put_back(arrays, out, keys, seen), 1, 2)
+
+
+def _mix(arrays: Arrays, q: Array, keys: Keys, seen: Array | None, bias: Array | None, scoring: Scoring) -> Array:
     xp, (batch, heads, size, dim), (_, key_heads, count, value_dim) = arrays.xp, q.shape, keys.v.shape
     folded = batch, key_heads, heads // key_heads * size
     scores = xp.reshape(xp.reshape(q * scoring.scale, (*folded, dim)) @ keys.k.mT, (batch, heads, size, count))
     if scoring.softcap is not None:
         scores = scoring.softcap * xp.tanh(scores / scoring.softcap)
-    scores = xp.where(seen, scores if bias is None else scores + bias, -math.inf)
+    if seen is not None:
+        scores = xp.where(seen, scores if bias is None else scores + bias, -math.inf)
 
     sinks = None if scoring.sinks is None else arrays.widen(scoring.sinks)[:, None, None]
     top = xp.max(scores, axis=-1, keepdims=True)
@@ -146,9 +224,14 @@ def _mix(arrays: Arrays, q: Array, keys: Keys, seen: Array, bias: Array | None, 
     return out / xp.where(total == 0, 1.0, total)
 
 
-def _mix_natively(arrays: Arrays, q: Array, keys: Keys, seen: Array, bias: Array | None, scoring: Scoring) -> Array:
-    xp, native = arrays.xp, arrays.natives.attend
-    assert native is not None
+def _mix_natively(
+    arrays: Arrays, native: Callable[[Array], Array], keys: Keys, seen: Array | None, bias: Array | None
+) -> Array:
+    xp = arrays.xp
+    if seen is None:
+        return native(arrays.full((1, 1, 1, keys.k.shape[2]), 0))
+    mask = xp.where(seen, arrays.full((), 0) if bias is None else bias, -math.inf)
     blind = xp.all(~seen, axis=-1, keepdims=True)
-    mask = xp.where(blind, 0.0, xp.where(seen, arrays.full((), 0) if bias is None else bias, -math.inf))
-    return xp.where(blind, 0.0, native(q, keys.k, keys.v, mask, scoring))
+    if arrays.readable and bool(xp.all(~blind)):
+        return native(mask)
+    return xp.where(blind, 0.0, native(xp.where(blind, 0.0, mask)))

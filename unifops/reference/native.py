@@ -8,12 +8,22 @@ from collections.abc import Callable
 from typing import Any, TypeAlias
 
 from unifops.arguments import Delta, RopeAttention
-from unifops.plugin import Array
+from unifops.plugin import Array, Call
 from unifops.reference import attention, delta
 from unifops.reference.arrays import Arrays, aligned
 from unifops.reference.sequences import Sequences
 
 Maths: TypeAlias = Callable[[Arrays, Any], Any]
+
+
+def declines(call: Call, args: Any, *, packed_attention: bool = False) -> str | None:
+    """What fused ops cannot take. Packed sequences reach `Natives.attend`, but not the wrappers here."""
+    if call.dtype == "float64":
+        return "sums in float32, and the input is float64"
+    if 0 in call.like.shape:
+        return "needs at least one token"
+    wrapped = call.op == "gated_delta" or (call.op == "rope_attention" and not packed_attention)
+    return "takes no packed sequences" if wrapped and args.tokens.packed else None
 
 
 def around_delta(native: Callable[[Arrays, Delta], tuple[Array, Array]]) -> Maths:
@@ -30,8 +40,7 @@ def around_delta(native: Callable[[Arrays, Delta], tuple[Array, Array]]) -> Math
         )
         ready = args._replace(q=q, k=k, v=v, beta=beta, gate=gate, gate_is_log=is_log, state=state, qk_l2norm=False)
         out, final = native(arrays, ready)
-        final = final if sequences.whole else xp.where(aligned(sequences.counts > 0, state), final, state)
-        return arrays.narrow(sequences.clear(out)), final
+        return arrays.narrow(sequences.clear(out)), final if sequences.whole else sequences.unless_idle(final, state)
 
     return maths
 
@@ -47,9 +56,8 @@ def around_cached_attention(native: Callable[..., tuple[Array, Array, Array]]) -
         xp, past, tokens = arrays.xp, args.past, args.tokens
         sequences, lengths = Sequences(arrays, tokens), arrays.here(past.lengths)
         slots = sequences.per_token(lengths) + sequences.rank
-        q, k = attention.rotated(sequences, args, slots, arrays.widen(args.q), arrays.widen(args.k))
-        q, k, v = (sequences.compact(x) for x in (q, k, arrays.widen(args.v)))
-        k = arrays.widen(arrays.narrow(k))  # queries see a key as the cache will hold it
+        q, k = attention.rotated(sequences, args, slots, args.q, args.k)
+        q, k, v = (sequences.compact(arrays.widen(x)) for x in (q, k, args.v))
         keys, values = (
             arrays.full((tokens.batch, x.shape[2], 0, x.shape[3]), 0) if held is None else arrays.widen(held)
             for x, held in ((k, past.keys), (v, past.values))

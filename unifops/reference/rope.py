@@ -15,11 +15,11 @@ from unifops.rotary.spectrum import Spectrum
 def apply_rope(arrays: Arrays, args: ApplyRope) -> Array:
     batch, time = args.x.shape[:2]
     rotate = rotator(Sequences(arrays, Tokens(batch, time, batch)), args.rotation, arrays.arange(time)[None, :])
-    return arrays.narrow(rotate(arrays.widen(args.x)))
+    return rotate(args.x, args.x.dtype)
 
 
-def rotator(sequences: Sequences, rotation: Rotation, default_positions: Array) -> Callable[[Array], Array]:
-    """The function that rotates `(batch, time, heads, dim)` by every token's angles."""
+def rotator(sequences: Sequences, rotation: Rotation, default_positions: Array) -> Callable[[Array, Any], Array]:
+    """The function that rotates `(batch, time, heads, dim)` by every token's angles, and gives that in a dtype."""
     arrays, rope = sequences.arrays, rotation.rope
     xp, turn = arrays.xp, arrays.natives.turn
     if isinstance(rope, RopeTable):
@@ -32,25 +32,35 @@ def rotator(sequences: Sequences, rotation: Rotation, default_positions: Array) 
             radians, magnitude = _radians(arrays, rope.spectrum, positions, lengths), rope.spectrum.magnitude
             if turn and magnitude == 1:
                 radians = cast(xp, radians - xp.round(radians / math.tau) * math.tau, arrays.wide)
-                return lambda x: _leading(arrays, x, rope.dim, lambda part: turn(part, radians, rope.interleaved))
+                return partial(_leading, arrays, rope.dim, lambda part: turn(part, radians, rope.interleaved))
             waves = [wave(radians) if magnitude == 1 else wave(radians) * magnitude for wave in (xp.cos, xp.sin)]
             cos, sin = (xp.asarray(cast(xp, each, arrays.wide), device=arrays.device) for each in waves)
-    table, rotate = RopeTable(cos, sin, rope.interleaved), arrays.natives.rotate or partial(_rotate, xp)
-    return lambda x: _leading(arrays, x, 2 * cos.shape[-1], lambda part: rotate(part, table))
+    rotate = arrays.natives.rotate or partial(_rotate, arrays)
+
+    def rotated(x: Array, dtype: Any) -> Array:
+        def tokens(start: int, stop: int) -> Array:
+            table = RopeTable(cos[:, start:stop, :], sin[:, start:stop, :], rope.interleaved)
+            return _leading(arrays, 2 * cos.shape[-1], lambda part: rotate(part, table), x[:, start:stop, ...], dtype)
+
+        return arrays.in_slabs(tokens, x.shape, 1)
+
+    return rotated
 
 
-def _leading(arrays: Arrays, x: Array, dim: int, change: Callable[[Array], Array]) -> Array:
+def _leading(arrays: Arrays, dim: int, change: Callable[[Array], Array], x: Array, dtype: Any) -> Array:
+    xp, x = arrays.xp, arrays.widen(x)
     if dim == x.shape[-1]:
-        return change(x)
-    return arrays.xp.reshape(arrays.xp.concat((change(x[..., :dim]), x[..., dim:]), axis=-1), x.shape)
+        return cast(xp, change(x), dtype)
+    return cast(xp, xp.reshape(xp.concat((change(x[..., :dim]), x[..., dim:]), axis=-1), x.shape), dtype)
 
 
-def _rotate(xp: Any, x: Array, table: RopeTable) -> Array:
+def _rotate(arrays: Arrays, x: Array, table: RopeTable) -> Array:
     cos, sin, pairs = table.cos[:, :, None, :], table.sin[:, :, None, :], table.cos.shape[-1]
-    axis = -1 if table.interleaved else -2
+    xp, axis = arrays.xp, -1 if table.interleaved else -2
     both = xp.reshape(x, (*x.shape[:-1], pairs, 2) if table.interleaved else (*x.shape[:-1], 2, pairs))
     a, b = (both[..., 0], both[..., 1]) if table.interleaved else (both[..., 0, :], both[..., 1, :])
-    return xp.reshape(xp.stack((a * cos - b * sin, b * cos + a * sin), axis=axis), x.shape)
+    turned = arrays.add_product(a * cos, b, -sin), arrays.add_product(b * cos, a, sin)
+    return xp.reshape(xp.stack(turned, axis=axis), x.shape)
 
 
 def _radians(arrays: Arrays, spectrum: Spectrum, positions: Array, lengths: Array | None) -> Array:
@@ -73,7 +83,7 @@ def _radians(arrays: Arrays, spectrum: Spectrum, positions: Array, lengths: Arra
 def _lengths(sequences: Sequences, positions: Array) -> Array:
     """For each token, one more than the largest position in its sequence."""
     xp, tokens = sequences.arrays.xp, sequences.tokens
-    lengths = sequences.clear(xp.broadcast_to(xp.max(positions, axis=0), sequences.real.shape) + 1, 0)
+    lengths = sequences.clear(xp.broadcast_to(xp.max(positions, axis=0), tokens[:2]) + 1, 0)
     if not (tokens.time and tokens.sequences):
         return lengths
     if not tokens.packed:

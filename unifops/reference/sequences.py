@@ -27,35 +27,50 @@ def _owners(arrays: Arrays, starts: Array, count: int) -> Array:
 class Sequences:
     """`Tokens`, spelled out as arrays of the call.
 
-    Attributes:
-        counts: Real tokens per sequence, `(sequences,)`.
-        real: Whether a position holds a token, `(batch, time)`.
-        owner: Its sequence; at padding, any sequence.
-        rank: The real tokens before it in that sequence.
+    Whole rows seldom need those, so theirs are made on demand. They are not kept: one made inside a traced loop or
+    branch would not be valid outside it. If `known`, Python may depend on `tokens.counts()`.
     """
 
     def __init__(self, arrays: Arrays, tokens: Tokens) -> None:
-        xp, (batch, time, count, *_) = arrays.xp, tokens
         self.arrays, self.tokens, self.whole = arrays, tokens, tokens.order is None
-        if self.whole:
-            self.order = place = arrays.arange(batch * time)
-            self.starts = arrays.arange(count + 1) * time
-        else:
-            self.order, self.starts = arrays.here(tokens.order), arrays.here(tokens.starts)
-            place = xp.argsort(self.order)
-        self.counts = self.starts[1:] - self.starts[:-1]
-        place = xp.reshape(place, (batch, time))
-        self.real = place < self.starts[-1]
+        self.known = not arrays.call.traced and (self.whole or on_host(tokens.starts))
+        if not self.whole:
+            self._order, self._starts = arrays.here(tokens.order), arrays.here(tokens.starts)
+            self._place = arrays.xp.reshape(arrays.xp.argsort(self._order), (tokens.batch, tokens.time))
         if tokens.packed:
-            self.owner = take(xp, _owners(arrays, self.starts, time), place)
-        else:
-            self.owner = xp.broadcast_to(arrays.arange(batch)[:, None], (batch, time))
-        self.rank = place - self.per_token(self.starts)
+            self._owner = take(arrays.xp, _owners(arrays, self._starts, tokens.time), self._place)
+
+    @property
+    def starts(self) -> Array:
+        return self.arrays.arange(self.tokens.sequences + 1) * self.tokens.time if self.whole else self._starts
+
+    @property
+    def counts(self) -> Array:
+        """Real tokens per sequence, `(sequences,)`."""
+        starts = self.starts
+        return starts[1:] - starts[:-1]
+
+    @property
+    def real(self) -> Array:
+        """Whether a position holds a token, `(batch, time)`."""
+        return self.rank >= 0 if self.whole else self._place < self._starts[-1]
+
+    @property
+    def owner(self) -> Array:
+        """Each position's sequence; at padding, any sequence."""
+        return self._owner if self.tokens.packed else self.per_token(self.arrays.arange(self.tokens.batch))
+
+    @property
+    def rank(self) -> Array:
+        """The real tokens before each position in its sequence."""
+        if self.whole:
+            return self.arrays.xp.broadcast_to(self.arrays.arange(self.tokens.time), self.tokens[:2])
+        return self._place - self.per_token(self._starts)
 
     def per_token(self, values: Array) -> Array:
         """For each position, the entry of `values` that belongs to its sequence."""
         if not self.tokens.packed:
-            return self.arrays.xp.broadcast_to(values[: self.tokens.batch, None], self.owner.shape)
+            return self.arrays.xp.broadcast_to(values[: self.tokens.batch, None], self.tokens[:2])
         return take(self.arrays.xp, never_empty(self.arrays, values), self.owner)
 
     def clear(self, x: Array, fill: float = 0.0) -> Array:
@@ -70,17 +85,42 @@ class Sequences:
 
     def spread(self, x: Array) -> Array:
         """The inverse of `compact`, with anything at padding."""
-        xp, (batch, time, *_) = self.arrays.xp, self.tokens
         if self.tokens.trailing:
             return x
-        return take(xp, xp.reshape(x, (batch * time, *x.shape[2:])), self.owner * time + self.clear(self.rank, 0))
+        return take(self.arrays.xp, self.flat(x), self.owner * self.tokens.time + self.clear(self.rank, 0))
 
-    def gather(self, x: Array, owner: Array, rank: Array) -> Array:
-        """The tokens of `x` with these sequences and ranks. A rank out of range gives any token."""
+    def position(self, owner: Array, rank: Array) -> Array:
+        """The flat positions of the tokens with these sequences and ranks. A rank out of range gives any position."""
         xp, size = self.arrays.xp, self.tokens.batch * self.tokens.time
         place = xp.clip(take(xp, self.starts, owner) + rank, 0, larger(size - 1, 0))
-        place = place if self.whole else take(xp, never_empty(self.arrays, self.order), place)
-        return take(xp, never_empty(self.arrays, xp.reshape(x, (size, *x.shape[2:]))), place)
+        return place if self.whole else take(xp, never_empty(self.arrays, self._order), place)
+
+    def gather(self, x: Array, owner: Array, rank: Array) -> Array:
+        """The tokens of `x` at those positions."""
+        return take(self.arrays.xp, never_empty(self.arrays, self.flat(x)), self.position(owner, rank))
+
+    def flat(self, x: Array) -> Array:
+        return self.arrays.xp.reshape(x, (self.tokens.batch * self.tokens.time, *x.shape[2:]))
+
+    def listed(self, x: Array) -> Array:
+        """The real tokens of `x`, along one axis. Padding follows them unless they are `known`."""
+        if self.whole:
+            return self.flat(x)
+        order = self._order[: int(self.tokens.counts().sum())] if self.known else self._order
+        return take(self.arrays.xp, self.flat(x), order)
+
+    def unlisted(self, x: Array) -> Array:
+        """The inverse of `listed`, with zeros at padding."""
+        xp, size = self.arrays.xp, x.shape[0]
+        if self.whole:
+            return xp.reshape(x, (*self.tokens[:2], *x.shape[1:]))
+        return take(xp, pad(self.arrays.framework, x, 0, size + 1), xp.where(self.real, self._place, size))
+
+    def unless_idle(self, new: Array, old: Array) -> Array:
+        """Each sequence's new state, or its old one if it has no token."""
+        if self.tokens.time > 0 if self.whole else self.known and self.tokens.counts().all():
+            return new
+        return self.arrays.xp.where(aligned(self.counts > 0, old), new, old)
 
 
 def typical_length(tokens: Tokens) -> int:

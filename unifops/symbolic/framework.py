@@ -1,12 +1,18 @@
 """The framework that ops see while their arguments are `Symbol`s."""
 
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 from unifops.plugin import Array, Framework, HostArray, Step
 from unifops.sizes import Axis, Size, value_of
 from unifops.symbolic.namespace import Namespace
 from unifops.symbolic.symbol import Graph, Symbol
+
+Reading: TypeAlias = tuple[Any, Sequence[int | str | None], HostArray | None]
+"""An array's `raw`, its shape, and its values if it is a constant.
+
+An unknown size is None, or a name that all axes of that size share.
+"""
 
 
 def map_leaves(function: Callable[[Any], Any], tree: Any) -> Any:
@@ -26,15 +32,25 @@ class Symbolic(Framework):
     def __init__(self, outer: Framework, graph: Graph) -> None:
         self.name, self.version, self.overrides = outer.name, outer.version, outer.overrides
         self.dtypes, self.xp, self.graph = {name: name for name in outer.dtypes}, Namespace(graph), graph
+        self.differentiates_traces, self._outer = outer.differentiates_traces, outer
         self._axes: dict[Hashable, Size] = {}
         graph.framework = self
         super().__init__()
 
-    def symbol(
-        self, raw: Any, dtype: str, shape: Sequence[int | str | None], values: HostArray | None = None
-    ) -> Symbol:
-        """Wrap an argument. An unknown size is None, or a name that all axes of that size share."""
+    def wrapped(self, arguments: Any, dtype_class: type, read: Callable[[Any], Reading]) -> Any:
+        """A call's arguments, with a `Symbol` for each array of `outer` and a name for each of its dtypes."""
 
+        def name(dtype: Any) -> str:
+            return self._outer.dtype_names.get(dtype, str(dtype))
+
+        def wrap(value: Any) -> Any:
+            if isinstance(value, dtype_class):
+                return name(value)
+            return self._symbol(name(value.dtype), *read(value)) if self._outer.owns(type(value)) else value
+
+        return map_leaves(wrap, arguments)
+
+    def _symbol(self, dtype: str, raw: Any, shape: Sequence[int | str | None], values: HostArray | None) -> Symbol:
         def unknown(name: Hashable, axis: int) -> Size:
             size = Size({Axis(lambda: result.derived(self.graph.size(result, axis), (), "int64")): 1})
             return self._axes.setdefault(name or object(), size)
@@ -86,7 +102,6 @@ class Symbolic(Framework):
         return self.branch(value_of(size) <= 1, for_one, for_more)
 
     def branch(self, condition: Symbol, then: Callable[[], Any], otherwise: Callable[[], Any]) -> tuple[Symbol, ...]:
-        """The arrays of one of two functions. `otherwise` must be right even if the condition holds."""
         models: list[Symbol] = []
 
         def general() -> Sequence[Symbol]:

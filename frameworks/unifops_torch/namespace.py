@@ -1,0 +1,63 @@
+"""torch's array API, with the extras that the reference can use."""
+
+import array_api_compat.torch
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from unifops.arguments import Scoring
+from unifops.plugin import namespace
+
+_GRAIN = 32768  # torch gives a thread at least this many elements
+_VECTORS = 64  # elements that are sure to fill whole steps of its vector loops
+
+
+def _silu(x: Tensor) -> Tensor:
+    """On a CPU, the elements left over from a thread's vectors get another last bit. So none are left over."""
+    if not x.is_cpu:
+        return functional.silu(x)
+    count = x.numel()
+    spare = -count % (_VECTORS * min(torch.get_num_threads(), -(-count // _GRAIN) or 1))
+    if not spare:
+        return functional.silu(x.contiguous())
+    return functional.silu(functional.pad(x.flatten(), (0, spare)))[:count].view(x.shape)
+
+
+def _attend(q: Tensor, k: Tensor, v: Tensor, mask: Tensor, scoring: Scoring) -> Tensor:
+    """A group's heads become rows, so that each key is read once. Without a mask, a row of NaN scores would give 0."""
+    (batch, heads, time, dim), key_heads = q.shape, k.shape[1]
+    rows = q.reshape(batch, key_heads, heads // key_heads * time, dim)
+    mask = mask if mask.shape[2] == 1 else mask.repeat(1, 1, heads // key_heads, 1)
+    out = functional.scaled_dot_product_attention(rows, k, v, mask, scale=scoring.scale)
+    return out.reshape(batch, heads, time, v.shape[3])
+
+
+def _overwritable(array: Tensor, *others: Tensor) -> bool:
+    if array.requires_grad or not array.is_contiguous():
+        return False
+    if array.is_inference() and not torch.is_inference_mode_enabled():
+        return False
+    return not any(_may_overlap(array, other) for other in others)
+
+
+def _may_overlap(a: Tensor, b: Tensor) -> bool:
+    if not a.is_cpu and a.untyped_storage().data_ptr() != b.untyped_storage().data_ptr():
+        return False  # on some devices, addresses in different storages cannot be compared
+    first, second = (a, b) if a.data_ptr() <= b.data_ptr() else (b, a)
+    reach = sum((size - 1) * stride for size, stride in zip(first.shape, first.stride(), strict=True))
+    return second.data_ptr() - first.data_ptr() <= reach * first.itemsize
+
+
+xp = namespace(
+    array_api_compat.torch,
+    astype=Tensor.to,
+    clip=torch.clamp,
+    concat=torch.concat,
+    take=lambda x, indices, axis: x.index_select(axis, indices),  # without the passes that allow negative indices
+    moveaxis=torch.movedim,  # vmap has no rule for the one that array-api-compat calls
+    unstack=torch.unbind,
+    add_product=Tensor.addcmul_,
+    attend=_attend,
+    overwritable=_overwritable,
+    silu=_silu,
+)
