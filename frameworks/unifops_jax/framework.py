@@ -55,6 +55,21 @@ class _Namespace:
     def assigned(array: jax.Array, key: Any, values: jax.Array) -> jax.Array:
         return array.at[key].set(values)
 
+    def cos(self, x: jax.Array) -> jax.Array:
+        return self._once(jnp.cos(x))
+
+    def sin(self, x: jax.Array) -> jax.Array:
+        return self._once(jnp.sin(x))
+
+    def _once(self, x: jax.Array) -> jax.Array:
+        """XLA takes a sine to be cheap, and would compute it again for every head. It keeps a quotient."""
+        return self.divide(x, jnp.ones_like(x))
+
+    @staticmethod
+    def take(x: jax.Array, indices: jax.Array, axis: int) -> jax.Array:
+        """Indices are in range. By default JAX would check, and XLA then fuses far worse."""
+        return jnp.take(x, indices, axis, mode="clip")
+
     @staticmethod
     def divide(x: jax.Array, divisor: jax.Array) -> jax.Array:
         """Exactly. XLA would multiply by the reciprocal of a divisor that it knows to be constant or broadcast."""

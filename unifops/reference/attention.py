@@ -1,31 +1,29 @@
 """Attention: which keys there are, and the cache that holds them."""
 
 import math
-from collections.abc import Iterable
-from itertools import accumulate, pairwise
 
-from unifops.arguments import Attention, RopeAttention, Scoring
+from unifops.arguments import Attention, RopeAttention
 from unifops.checks import on_host
-from unifops.plugin import Array, HostArray
+from unifops.plugin import Array
+from unifops.reference import slicing
 from unifops.reference.arrays import Arrays, aligned
 from unifops.reference.cache import appended, common_length
-from unifops.reference.mixing import Keys, attend, attend_evenly, suits_slices
+from unifops.reference.mixing import Keys, attend
 from unifops.reference.rope import rotator
 from unifops.reference.sequences import Sequences
-
-_WORTH_A_TURN = 16  # tokens per sequence
 
 
 def attention(arrays: Arrays, args: Attention) -> Array:
     xp = arrays.xp
     queries, keys = Sequences(arrays, args.query_tokens), Sequences(arrays, args.key_tokens)
-    if keys.whole and args.attn_mask is None and suits_slices(queries, args.k.shape[1]):
-        return attend_evenly(arrays, args.q, xp.moveaxis(args.k, 1, 2), xp.moveaxis(args.v, 1, 2), args.scoring)
-    counts = args.key_tokens.counts
-    if args.attn_mask is None and _suits_a_loop(queries, keys.known) and (args.query_tokens.counts() <= counts()).all():
-        k, v = (xp.moveaxis(keys.listed(x), 0, 1)[None, ...] for x in (args.k, args.v))
-        own = ((k[:, :, run, :], v[:, :, run, :]) for run in _runs(counts()))
-        return _one_by_one(queries, args.q, own, args.scoring)
+    if args.attn_mask is None:
+        if keys.whole and slicing.suits_together(queries, args.k.shape[1]):
+            return slicing.together(arrays, args.q, xp.moveaxis(args.k, 1, 2), xp.moveaxis(args.v, 1, 2), args.scoring)
+        if keys.known and slicing.suits_one_by_one(queries) and all(queries.tokens.counts() <= keys.tokens.counts()):
+            k, v = (xp.moveaxis(keys.listed(x), 0, 1)[None, ...] for x in (args.k, args.v))
+            own = ((k[:, :, run, :], v[:, :, run, :]) for run in slicing.runs(keys.tokens.counts()))
+            return slicing.one_by_one(queries, args.q, own, args.scoring)
+
     parts, real = [args.k, args.v, keys.rank[:, :, None, None]], keys.real
     if args.scoring.window is not None and args.attn_mask is None and not keys.whole:
         parts, real = [keys.compact(x) for x in parts], arrays.arange(args.k.shape[1]) < keys.counts[:, None]
@@ -44,12 +42,12 @@ def rope_attention(arrays: Arrays, args: RopeAttention) -> tuple[Array, Array, A
     q, k = rotated(sequences, args, slots, q, k)
     keys, values = appended(sequences, args, k)
     k, v = keys[:, :, : past.filled, :], values[:, :, : past.filled, :]
-    if start is not None and suits_slices(sequences, past.filled):
-        return attend_evenly(arrays, q, k, v, args.scoring), keys, values
-    if _suits_a_loop(sequences, on_host(past.lengths)):
+    if start is not None and slicing.suits_together(sequences, past.filled):
+        return slicing.together(arrays, q, k, v, args.scoring), keys, values
+    if on_host(past.lengths) and slicing.suits_one_by_one(sequences):
         totals = enumerate((past.lengths + args.tokens.counts()).tolist())
         own = ((k[row : row + 1, :, :total, :], v[row : row + 1, :, :total, :]) for row, total in totals)
-        return _one_by_one(sequences, q, own, args.scoring), keys, values
+        return slicing.one_by_one(sequences, q, own, args.scoring), keys, values
 
     slot = arrays.arange(past.filled)[:, None]
     ranks = xp.where(slot < (lengths + sequences.counts)[:, None, None, None], slot, -1)
@@ -69,26 +67,3 @@ def rotated(sequences: Sequences, args: RopeAttention, slots: Array, q: Array, k
     positions = slots if offsets is None else slots + sequences.per_token(arrays.here(offsets))
     rotate = rotator(sequences, args.rotation, positions)
     return rotate(q, arrays.wide), rotate(k, args.k.dtype)
-
-
-def _suits_a_loop(queries: Sequences, keys_known: bool) -> bool:
-    """Whether to take the sequences one by one, which skips all padding. Its backward pass would be quadratic."""
-    if not (queries.arrays.forward_only and queries.known and keys_known):
-        return False
-    counts = queries.tokens.counts()
-    return bool(counts.any() and (queries.tokens.packed or counts.mean() >= _WORTH_A_TURN))
-
-
-def _one_by_one(queries: Sequences, q: Array, keys: Iterable[tuple[Array, Array]], scoring: Scoring) -> Array:
-    """`keys` gives each sequence's real keys and values, as a batch of one with heads before time."""
-    arrays, q = queries.arrays, queries.listed(q)
-    outs = [
-        attend_evenly(arrays, q[None, run, ...], k, v, scoring)[0, ...]
-        for run, (k, v) in zip(_runs(queries.tokens.counts()), keys, strict=True)
-        if run.start < run.stop
-    ]
-    return queries.unlisted(arrays.xp.concat(outs, axis=0))
-
-
-def _runs(counts: HostArray) -> list[slice]:
-    return [slice(*ends) for ends in pairwise(accumulate(counts.tolist(), initial=0))]

@@ -5,25 +5,27 @@ from unifops.arguments import Conv
 from unifops.plugin import Array
 from unifops.reference.arrays import Arrays, take
 from unifops.reference.sequences import Sequences
-from unifops.sizes import larger
 
 _Filter: TypeAlias = Callable[[Iterator[Array]], Array]
 """From each tap's inputs, oldest first, to the output."""
 
 
 def causal_conv1d(arrays: Arrays, args: Conv) -> tuple[Array, Array]:
-    tokens, (channels, width) = args.tokens, args.weight.shape
-    sequences, history = Sequences(arrays, tokens), (width - 1) * args.dilation
-    state = arrays.full((tokens.sequences, history, channels), 0) if args.state is None else arrays.widen(args.state)
+    sequences, shape = Sequences(arrays, args.tokens), (args.tokens.sequences, _history(args), args.weight.shape[0])
+    state = arrays.full(shape, 0) if args.state is None else arrays.widen(args.state)
     out, last = (_whole if sequences.whole else _padded)(sequences, args, state, _filter(arrays, args))
     if args.state is not None and args.state.dtype != arrays.wide:  # widening may have changed a NaN's bits
         last = sequences.unless_idle(last, args.state)
     return out, last
 
 
+def _history(args: Conv) -> int:
+    return int((args.weight.shape[1] - 1) * args.dilation)
+
+
 def _whole(sequences: Sequences, args: Conv, state: Array, filtered: _Filter) -> tuple[Array, Array]:
     """Each tap reads a slice of the state followed by the input."""
-    arrays, xp, time, history = sequences.arrays, sequences.arrays.xp, args.tokens.time, state.shape[1]
+    arrays, xp, time, history = sequences.arrays, sequences.arrays.xp, args.tokens.time, _history(args)
 
     def stream(start: int, stop: int) -> Array:
         """The inputs from `start` to `stop`, after the history that they need."""
@@ -31,13 +33,16 @@ def _whole(sequences: Sequences, args: Conv, state: Array, filtered: _Filter) ->
             return arrays.widen(args.x[:, start - history : stop, :])
         return xp.concat((state[:, start:, :], arrays.widen(args.x[:, :stop, :])), axis=1)
 
-    def outputs(start: int, stop: int) -> Array:
-        inputs = stream(start, stop)
-        return filtered(inputs[:, at : at + stop - start, :] for at in range(0, history + 1, args.dilation))
+    def outputs(inputs: Array) -> Array:
+        length = inputs.shape[1] - history
+        return filtered(inputs[:, at : at + length, :] for at in range(0, history + 1, args.dilation))
 
-    recent = arrays.widen(args.x[:, larger(time - history, 0) :, :])
-    last = xp.concat((state[:, recent.shape[1] :, :], recent), axis=1)
-    return arrays.in_slabs(outputs, args.x.shape, 1), arrays.narrow(last)
+    if arrays.call.traced:  # where comparing the time with the history would tie the trace to the answer
+        inputs = stream(0, time)
+        return outputs(inputs), arrays.narrow(inputs[:, time:, :])
+    out = arrays.in_slabs(lambda start, stop: outputs(stream(start, stop)), args.x.shape, 1)
+    last = state[:, min(time, history) :, :], arrays.widen(args.x[:, max(time - history, 0) :, :])
+    return out, arrays.narrow(xp.concat(last, axis=1))
 
 
 def _padded(sequences: Sequences, args: Conv, state: Array, filtered: _Filter) -> tuple[Array, Array]:

@@ -10,6 +10,8 @@ The first line is a triangular system. Decays are only ever multiplied, never di
 so zero, negative and tiny ones are all exact.
 """
 
+from functools import partial
+
 from unifops.arguments import Delta
 from unifops.plugin import Array
 from unifops.reference.arrays import Arrays, take
@@ -26,10 +28,23 @@ def gated_delta(arrays: Arrays, args: Delta) -> tuple[Array, Array]:
     length, size = typical_length(args.tokens), CHUNK
     while size > 1 and size // 2 >= length:
         size //= 2
-    result: tuple[Array, Array] = arrays.framework.by_size(
-        length, lambda: _in_chunks(arrays, args, 1), lambda: _in_chunks(arrays, args, size)
-    )
+    in_chunks = partial(_in_chunks, arrays, args)
+    result: tuple[Array, Array]
+    if args.tokens.packed:
+        result = arrays.framework.by_size(length, partial(in_chunks, 1), partial(in_chunks, size))
+    else:  # a graph's branch for exactly one token needs no loop
+        result = arrays.framework.by_size(
+            abs(length - 1) + 1, partial(_decoded, arrays, args), partial(in_chunks, size)
+        )
     return result
+
+
+def _decoded(arrays: Arrays, args: Delta) -> tuple[Array, Array]:
+    """For a time that is 1, even if its `Size` does not say so."""
+    q, k, v, beta, gate = (x if x is None else arrays.xp.reshape(x, (x.shape[0], 1, *x.shape[2:])) for x in args[:5])
+    return _in_chunks(
+        arrays, args._replace(q=q, k=k, v=v, beta=beta, gate=gate, tokens=args.tokens._replace(time=1)), 1
+    )
 
 
 def initial_state(arrays: Arrays, args: Delta) -> Array:
@@ -96,8 +111,8 @@ def _one_token(
     arrays: Arrays, state: Array, q: Array, k: Array, v: Array, beta: Array, decay: Array
 ) -> tuple[Array, tuple[Array]]:
     write = beta * (v - (k * decay) @ state)
-    state = arrays.add_product(decay.mT * state, k.mT, write)
-    return state, (q @ state,)
+    out = (q * decay) @ state + (q @ k.mT) * write
+    return arrays.add_product(decay.mT * state, k.mT, write), (out,)
 
 
 def _interactions(arrays: Arrays, q: Array, k: Array, decay: Array) -> tuple[Array, Array, Array, Array]:

@@ -31,43 +31,6 @@ class Keys(NamedTuple):
         return Keys(*(None if part is None else part[:, :, start:stop, :] for part in self))
 
 
-def suits_slices(queries: Sequences, keys: int) -> bool:
-    """Whether `attend_evenly` can take these queries. Its loop would be unrolled in a trace."""
-    arrays, tokens = queries.arrays, queries.tokens
-    loops = arrays.natives.attend is not None or not arrays.call.traced
-    return loops and queries.whole and tokens.batch > 0 and 0 < tokens.time <= keys
-
-
-def attend_evenly(arrays: Arrays, q: Array, k: Array, v: Array, scoring: Scoring) -> Array:
-    """For rows without padding whose queries are the last keys, so that each block of queries sees a slice of those.
-
-    `k` and `v` have heads before time.
-    """
-    xp, time, window = arrays.xp, q.shape[1], scoring.window or k.shape[2]
-    first = max(k.shape[2] - time + 1 - window, 0)
-    q, k, v = (arrays.widen(x) for x in (xp.moveaxis(q, 1, 2), k[:, :, first:, :], v[:, :, first:, :]))
-    if arrays.natives.attend:
-        return arrays.narrow(xp.moveaxis(arrays.natives.attend(q, k, v, None, scoring), 1, 2))
-
-    count, hides = k.shape[2], scoring.causal and time > 1
-    past, keys = count - time, Keys(k, v, arrays.arange(count)[None, None, :, None])
-    seen_by_all = past if window >= count else 0
-    guarded = hides and not arrays.surely_finite(k[:, :, seen_by_all:, :], v[:, :, seen_by_all:, :])
-
-    def block(keys: Keys, q: Array, start: int) -> Array:
-        if not hides:
-            return _mixed(arrays, q, keys, None, None, scoring)
-        stop = start + q.shape[2]
-        keys = keys.cut(max(start + 1 - window, 0), stop)
-        seen = _visible(arrays, keys.ranks[:, :, start - stop :, :], keys.ranks.mT, scoring)
-        return _mixed(arrays, q, keys, seen, None, scoring)
-
-    keys, starts = _set_aside(arrays, keys) if guarded else keys, range(0, time, QUERY_BLOCK)
-    block = _sparing_memory(arrays, block, len(starts))
-    outs = [arrays.narrow(block(keys, q[:, :, at : min(at + QUERY_BLOCK, time), :], past + at)) for at in starts]
-    return xp.concat(outs, axis=1)
-
-
 def attend(
     queries: Sequences, q: Array, ranks: Array, keys: Keys, scoring: Scoring, attn_mask: Array | None, *, gaps: bool
 ) -> Array:
@@ -105,16 +68,20 @@ def _in_blocks(
     def block(keys: Keys, q: Array, ranks: Array, allowed: Array | None = None) -> Array:
         if scoring.window is not None and allowed is None:
             keys = _in_reach(arrays, keys, ranks, scoring.window)
-        seen, bias = _visible(arrays, ranks[:, None, :, None], keys.ranks.mT, scoring), None
+        seen, bias = visible(arrays, ranks[:, None, :, None], keys.ranks.mT, scoring), None
         if allowed is not None:
             bias = None if allowed.dtype == xp.bool else arrays.widen(allowed[:, None, :, :])
             seen = xp.logical_and(seen, allowed[:, None, :, :] if bias is None else bias != -math.inf)
         if arrays.readable:
             first, stop = _span(arrays, seen)
-            keys, seen, bias = keys.cut(first, stop), seen[..., first:stop], None if bias is None else bias[..., first:stop]
-        return _mixed(arrays, xp.moveaxis(q, 1, 2), keys, seen, bias, scoring)
+            keys, seen, bias = (
+                keys.cut(first, stop),
+                seen[..., first:stop],
+                None if bias is None else bias[..., first:stop],
+            )
+        return mixed(arrays, xp.moveaxis(q, 1, 2), keys, seen, bias, scoring)
 
-    block = _sparing_memory(arrays, block, chunks.count)
+    block = sparing_memory(arrays, block, chunks.count)
     inputs = [chunks.split(q), chunks.split(ranks, -1)]
     if attn_mask is not None:
         hidden = False if attn_mask.dtype == xp.bool else -math.inf
@@ -141,7 +108,7 @@ def _in_blocks(
     return chunks.join(out)
 
 
-def _sparing_memory(arrays: Arrays, block: Callable[..., Array], count: int) -> Callable[..., Array]:
+def sparing_memory(arrays: Arrays, block: Callable[..., Array], count: int) -> Callable[..., Array]:
     return block if arrays.forward_only or count <= _BLOCKS_WORTH_KEEPING else arrays.framework.recompute(block)
 
 
@@ -183,13 +150,13 @@ def _in_reach(arrays: Arrays, keys: Keys, ranks: Array, window: int) -> Keys:
     return Keys(*(None if part is None else near(part) for part in keys))
 
 
-def _visible(arrays: Arrays, query_ranks: Array, key_ranks: Array, scoring: Scoring) -> Array:
+def visible(arrays: Arrays, query_ranks: Array, key_ranks: Array, scoring: Scoring) -> Array:
     both, seen = arrays.xp.logical_and, key_ranks >= 0  # not `&`, which MLX's vmap gets wrong
     seen = both(seen, key_ranks <= query_ranks) if scoring.causal else seen
     return seen if scoring.window is None else both(seen, query_ranks - key_ranks < scoring.window)
 
 
-def _mixed(arrays: Arrays, q: Array, keys: Keys, seen: Array | None, bias: Array | None, scoring: Scoring) -> Array:
+def mixed(arrays: Arrays, q: Array, keys: Keys, seen: Array | None, bias: Array | None, scoring: Scoring) -> Array:
     """`q` has heads before time, and the result after. `seen` and `bias` are `(batch or 1, 1, queries, keys)`.
 
     Without `seen`, every query sees every key.
