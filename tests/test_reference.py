@@ -86,6 +86,15 @@ def test_a_donated_cache_is_appended_to_in_place_unless_that_is_unsafe(name, hel
     assert in_place(framework.xp.broadcast_to(both[0, :1], both.shape[1:]), both[1]) == (False, True)
 
 
+@pytest.mark.parametrize("window", [None, 40])
+def test_ragged_decoding_over_long_caches(window):
+    q, keys, held = normal(3, 1, 2, 8), normal(3, 2, 900, 8), np.array([800, 30, 500])
+    keys = np.where(np.arange(900)[:, None] < held[:, None, None, None], keys, np.nan)
+    options = {"cache": unifops.KVCache(keys, keys, held), "lengths": [1, 0, 1], "window": window}
+    expected, _ = on_the_kernel(unifops.rope_attention, q, q, q, ROPE, **options)
+    np.testing.assert_allclose(unifops.rope_attention(q, q, q, ROPE, **options)[0], expected, atol=1e-5)
+
+
 def test_a_cache_from_inference_mode_can_be_donated_outside_it():
     q = torch.ones(1, 1, 1, 8)
     with torch.inference_mode():

@@ -49,8 +49,9 @@ def _spliced(arrays: Arrays, old: Array, new: Array, start: int, capacity: int, 
     if in_place:
         old[:, :, start:stop, :] = new
         return old
-    parts = [old[:, :, :start, :]] * (start > 0) + [new] + ([old[:, :, stop:, :]] if stop < old.shape[2] else [])
-    return pad(arrays.framework, arrays.xp.concat(parts, axis=2), 2, capacity)
+    before = [old[:, :, :start, :]] if start else []
+    after = [old[:, :, stop:, :]] if stop < old.shape[2] else []
+    return pad(arrays.framework, arrays.xp.concat([*before, new, *after], axis=2), 2, capacity)
 
 
 def _scattered(sequences: Sequences, old: Array, new: Array, lengths: Array, in_place: bool) -> Array:

@@ -28,23 +28,19 @@ def gated_delta(arrays: Arrays, args: Delta) -> tuple[Array, Array]:
     length, size = typical_length(args.tokens), CHUNK
     while size > 1 and size // 2 >= length:
         size //= 2
-    in_chunks = partial(_in_chunks, arrays, args)
-    result: tuple[Array, Array]
     if args.tokens.packed:
-        result = arrays.framework.by_size(length, partial(in_chunks, 1), partial(in_chunks, size))
-    else:  # a graph's branch for exactly one token needs no loop
-        result = arrays.framework.by_size(
-            abs(length - 1) + 1, partial(_decoded, arrays, args), partial(in_chunks, size)
-        )
+        for_one = partial(_in_chunks, arrays, args, 1)
+    else:  # only for exactly one token, so that a graph's branch needs no loop
+        for_one, length = partial(_one_each, arrays, args), abs(length - 1) + 1
+    result: tuple[Array, Array] = arrays.framework.by_size(length, for_one, partial(_in_chunks, arrays, args, size))
     return result
 
 
-def _decoded(arrays: Arrays, args: Delta) -> tuple[Array, Array]:
+def _one_each(arrays: Arrays, args: Delta) -> tuple[Array, Array]:
     """For a time that is 1, even if its `Size` does not say so."""
     q, k, v, beta, gate = (x if x is None else arrays.xp.reshape(x, (x.shape[0], 1, *x.shape[2:])) for x in args[:5])
-    return _in_chunks(
-        arrays, args._replace(q=q, k=k, v=v, beta=beta, gate=gate, tokens=args.tokens._replace(time=1)), 1
-    )
+    known = args._replace(q=q, k=k, v=v, beta=beta, gate=gate, tokens=args.tokens._replace(time=1))
+    return _in_chunks(arrays, known, 1)
 
 
 def initial_state(arrays: Arrays, args: Delta) -> Array:

@@ -74,11 +74,8 @@ def _in_blocks(
             seen = xp.logical_and(seen, allowed[:, None, :, :] if bias is None else bias != -math.inf)
         if arrays.readable:
             first, stop = _span(arrays, seen)
-            keys, seen, bias = (
-                keys.cut(first, stop),
-                seen[..., first:stop],
-                None if bias is None else bias[..., first:stop],
-            )
+            keys, seen = keys.cut(first, stop), seen[..., first:stop]
+            bias = None if bias is None else bias[..., first:stop]
         return mixed(arrays, xp.moveaxis(q, 1, 2), keys, seen, bias, scoring)
 
     block = sparing_memory(arrays, block, chunks.count)

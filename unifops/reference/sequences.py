@@ -118,9 +118,8 @@ class Sequences:
 
     def unless_idle(self, new: Array, old: Array) -> Array:
         """Each sequence's new state, or its old one if it has no token."""
-        if self.tokens.time > 0 if self.whole else self.known and self.tokens.counts().all():
-            return new
-        return self.arrays.xp.where(aligned(self.counts > 0, old), new, old)
+        all_busy = self.tokens.time > 0 if self.whole else self.known and self.tokens.counts().all()
+        return new if all_busy else self.arrays.xp.where(aligned(self.counts > 0, old), new, old)
 
 
 def typical_length(tokens: Tokens) -> int:

@@ -10,7 +10,7 @@ from unifops.reference.arrays import Arrays
 from unifops.reference.mixing import QUERY_BLOCK, Keys, mixed, sparing_memory, visible
 from unifops.reference.sequences import Sequences
 
-_WORTH_A_TURN = 16  # tokens per sequence
+_WORTH_A_TURN = 256  # pairs of a query and a key, per sequence
 
 
 def suits_together(queries: Sequences, keys: int) -> bool:
@@ -58,12 +58,12 @@ def _in_blocks(arrays: Arrays, q: Array, k: Array, v: Array, scoring: Scoring) -
     return xp.concat([arrays.narrow(each) for each in outs], axis=1)
 
 
-def suits_one_by_one(queries: Sequences) -> bool:
+def suits_one_by_one(queries: Sequences, cached: HostArray | int = 0) -> bool:
     """Not with gradients: the backward pass would be quadratic in the sequences."""
     if not (queries.arrays.forward_only and queries.known):
         return False
     counts = queries.tokens.counts()
-    return bool(counts.any() and (queries.tokens.packed or counts.mean() >= _WORTH_A_TURN))
+    return bool(counts.any() and (queries.tokens.packed or (counts * (counts + cached)).mean() >= _WORTH_A_TURN))
 
 
 def one_by_one(queries: Sequences, q: Array, keys: Iterable[tuple[Array, Array]], scoring: Scoring) -> Array:
