@@ -43,18 +43,11 @@ def attend(
         return arrays.zeros_from((*q.shape[:3], keys.v.shape[3]), q, keys.k, keys.v, scoring.sinks)
 
     def carefully() -> Array:
-        clean = keys
-        if gaps:
-            clean = Keys(xp.where(keys.ranks >= 0, keys.k, 0.0), xp.where(keys.ranks >= 0, keys.v, 0.0), keys.ranks)
-
-        def in_blocks(hides_keys: bool) -> tuple[Array]:
-            guarded = hides_keys and not arrays.surely_finite(clean.k, clean.v)
-            held = _set_aside(arrays, clean) if guarded else clean
-            return (_in_blocks(queries, q, ranks, held, scoring, attn_mask),)
-
-        if scoring.window is not None or attn_mask is not None:
-            return in_blocks(True)[0]
-        return arrays.framework.by_size(tokens.time, lambda: in_blocks(False), lambda: in_blocks(True))[0]
+        k, v = (xp.where(keys.ranks >= 0, x, 0.0) if gaps else x for x in (keys.k, keys.v))
+        sees_all = scoring.window is None and attn_mask is None and tokens.time <= 1
+        clean = Keys(k, v, keys.ranks)
+        clean = clean if sees_all or arrays.surely_finite(k, v) else _set_aside(arrays, clean)
+        return _in_blocks(queries, q, ranks, clean, scoring, attn_mask)
 
     return arrays.unless_spoilt(lambda: _in_blocks(queries, q, ranks, keys, scoring, attn_mask), carefully)
 
