@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from unifops.buffers import numpy_address, numpy_buffer
-from unifops.plugin import DTYPES, Array, Call, Framework, HostArray, HostBridge
+from unifops.plugin import DTYPES, Array, Call, Framework, HostArray, HostBridge, namespace
 
 CARRIERS = {"bfloat16": "int16", **{name: "uint8" for name in DTYPES if name.startswith("float8")}}
 """The dtypes that NumPy itself lacks, and the integers of the same size as which they cross to other frameworks."""
@@ -62,6 +62,11 @@ def aligned_empty(shape: tuple[int, ...], dtype: np.dtype[Any]) -> HostArray:
     return np.ndarray(shape, dtype, memory, -numpy_address(memory) % _CACHE_LINE)
 
 
+def _overwritable(array: HostArray, *others: HostArray) -> bool:
+    dense = array.transpose(np.argsort(array.strides)).flags.f_contiguous
+    return array.flags.writeable and dense and not any(np.may_share_memory(array, other) for other in others)
+
+
 class NumPyHost(HostBridge):
     buffer = staticmethod(numpy_buffer)
     layout: Any = attrgetter("dtype", "shape", "strides", "flags.writeable")
@@ -80,7 +85,7 @@ class NumPyHost(HostBridge):
 class NumPy(Framework):
     name = "numpy"
     version = np.__version__
-    xp = np
+    xp = namespace(np, overwritable=_overwritable)
     dtypes = _Dtypes()
     host = NumPyHost()
 

@@ -5,15 +5,15 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from typing import Any
 
-import array_api_compat.torch
 import numpy as np
 import torch
 from torch.autograd import forward_ad
 from torch.utils import _pytree, checkpoint
 
 from unifops import KVCache, RopeTable
-from unifops.plugin import Call, Framework, HostArray, namespace
+from unifops.plugin import Call, Framework, HostArray
 from unifops_numpy import CARRIERS, numpy_dtype
+from unifops_torch import namespace
 from unifops_torch.host import PLAIN, TORCH_DTYPES, TorchHost, transformed
 
 for record in (KVCache, RopeTable):
@@ -24,8 +24,7 @@ for record in (KVCache, RopeTable):
 class Torch(Framework):
     name = "torch"
     version = str(torch.__version__)
-    # vmap has no rule for the `moveaxis` that array-api-compat calls.
-    xp = namespace(array_api_compat.torch, clip=torch.clamp, moveaxis=torch.movedim, unstack=torch.unbind)
+    xp = namespace.xp
     dtypes = TORCH_DTYPES
     cpu = torch.device("cpu")
     host = TorchHost()

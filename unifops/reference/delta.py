@@ -10,9 +10,11 @@ The first line is a triangular system. Decays are only ever multiplied, never di
 so zero, negative and tiny ones are all exact.
 """
 
+from functools import partial
+
 from unifops.arguments import Delta
 from unifops.plugin import Array
-from unifops.reference.arrays import Arrays, aligned, take
+from unifops.reference.arrays import Arrays, take
 from unifops.reference.sequences import Chunks, Sequences, never_empty, typical_length
 
 CHUNK = 64
@@ -26,10 +28,19 @@ def gated_delta(arrays: Arrays, args: Delta) -> tuple[Array, Array]:
     length, size = typical_length(args.tokens), CHUNK
     while size > 1 and size // 2 >= length:
         size //= 2
-    result: tuple[Array, Array] = arrays.framework.by_size(
-        length, lambda: _in_chunks(arrays, args, 1), lambda: _in_chunks(arrays, args, size)
-    )
+    if args.tokens.packed:
+        for_one = partial(_in_chunks, arrays, args, 1)
+    else:  # only for exactly one token, so that a graph's branch needs no loop
+        for_one, length = partial(_one_each, arrays, args), abs(length - 1) + 1
+    result: tuple[Array, Array] = arrays.framework.by_size(length, for_one, partial(_in_chunks, arrays, args, size))
     return result
+
+
+def _one_each(arrays: Arrays, args: Delta) -> tuple[Array, Array]:
+    """For a time that is 1, even if its `Size` does not say so."""
+    q, k, v, beta, gate = (x if x is None else arrays.xp.reshape(x, (x.shape[0], 1, *x.shape[2:])) for x in args[:5])
+    known = args._replace(q=q, k=k, v=v, beta=beta, gate=gate, tokens=args.tokens._replace(time=1))
+    return _in_chunks(arrays, known, 1)
 
 
 def initial_state(arrays: Arrays, args: Delta) -> Array:
@@ -63,6 +74,8 @@ def _in_chunks(arrays: Arrays, args: Delta, size: int) -> tuple[Array, Array]:
     q = q * args.scale
 
     def advance(state: Array, q: Array, k: Array, v: Array, beta: Array, decay: Array) -> tuple[Array, tuple[Array]]:
+        if size == 1:
+            return _one_token(arrays, state, q, k, v, beta, decay)
         overlaps, reads, since_start, until_end = _interactions(arrays, q, k, decay)
         residuals = beta * (v - (k * since_start) @ state)
         writes = _causal_product(arrays, _unit_lower_inverse(arrays, beta * overlaps), residuals)
@@ -87,7 +100,15 @@ def _in_chunks(arrays: Arrays, args: Delta, size: int) -> tuple[Array, Array]:
 
     final = xp.reshape(final, state.shape)
     out = xp.reshape(xp.moveaxis(out, 4, 2), (*out.shape[:2], chunks.size, heads, value_dim))
-    return arrays.narrow(chunks.join(out)), xp.where(aligned(sequences.counts > 0, state), final, state)
+    return arrays.narrow(chunks.join(out)), sequences.unless_idle(final, state)
+
+
+def _one_token(
+    arrays: Arrays, state: Array, q: Array, k: Array, v: Array, beta: Array, decay: Array
+) -> tuple[Array, tuple[Array]]:
+    write = beta * (v - (k * decay) @ state)
+    out = (q * decay) @ state + (q @ k.mT) * write
+    return arrays.add_product(decay.mT * state, k.mT, write), (out,)
 
 
 def _interactions(arrays: Arrays, q: Array, k: Array, decay: Array) -> tuple[Array, Array, Array, Array]:
