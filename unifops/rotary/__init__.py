@@ -55,7 +55,7 @@ class Rope:
         return isinstance(other, Rope) and self._identity == other._identity
 
     def __hash__(self) -> int:
-        return hash((self.dim, self.base))
+        return hash(self._identity)
 
     def __repr__(self) -> str:
         return f"Rope({self.dim}, base={self.base}, interleaved={self.interleaved}, scaling={self.scaling})"
