@@ -134,7 +134,8 @@ def test_a_cache_passes_between_patched_and_stock(name):
 
 @every_family
 @pytest.mark.parametrize(("static", "gradients"), [(False, False), (True, False), (False, True)])
-def test_right_padding_gives_solo_logits_and_decodes_onwards(name, static, gradients):
+@pytest.mark.parametrize("numbered", [False, True])
+def test_right_padding_gives_solo_logits_and_decodes_onwards(name, static, gradients, numbered):
     stock, patched = pair(name)
     past = transformers.StaticCache(stock.config, 20) if static else transformers.DynamicCache(config=stock.config)
     mask, more = RIGHT, IDS[:, :4].flip(0)
@@ -142,11 +143,19 @@ def test_right_padding_gives_solo_logits_and_decodes_onwards(name, static, gradi
         first, later = patched(IDS, attention_mask=mask, cache=past).logits, []
         for ids in more.split([1, 2, 1], dim=1):
             mask = torch.cat((mask, torch.ones_like(ids)), dim=1)
-            positions = mask.cumsum(1)[:, -ids.shape[1] :] - 1
+            positions = mask.cumsum(1)[:, -ids.shape[1] :] - 1 if numbered else None
             later.append(patched(ids, attention_mask=mask, position_ids=positions, cache=past).logits)
     for row, length in enumerate(LENGTHS):
         solo = stock(torch.cat((IDS[row, :length], more[row]))[None]).logits[0]
         assert_close(torch.cat((first[row, :length], *(each[row] for each in later))), solo, **CLOSE)
+
+
+def test_default_positions_skip_only_the_padding_that_follows_a_token():
+    stock, patched = (each.model for each in pair("llama"))
+    ids, mask = IDS[:2, :6], torch.tensor([[0, 0, 1, 1, 1, 1], [0, 1, 1, 0, 0, 1]])
+    first, second = patched(ids, mask, None), patched(ids, mask, torch.tensor([[0, 1, 2, 3, 4, 5], [0, 1, 2, 2, 2, 3]]))
+    assert torch.equal(first[0], second[0])
+    assert_close(first[0][1, mask[1] == 1], stock(ids[1:, mask[1] == 1])[0][0], **CLOSE)
 
 
 @pytest.mark.parametrize("name", ["qwen3_5_text", "kimi_linear", "lfm2"])

@@ -41,12 +41,26 @@ def announce_batch(
     inputs = given.get("inputs_embeds") if given.get("input_ids") is None else given["input_ids"]
     if transformed() or not isinstance(inputs, Tensor) or inputs.ndim < 2 or inputs.is_meta:
         return None
-    if not inputs.is_cpu and inputs.shape[1] == 1:  # looking at a mask would make decoding wait for the device
-        return None
     cache = given.get("past_key_values") if given.get("cache") is None else given["cache"]
     if cache is not None and not hasattr(cache, "layers"):  # a paged one, which has its own bookkeeping
         return None
-    return args, kwargs | {"unifops_batch": _read(decoder.config, given, cache, *inputs.shape[:2])}
+    (rows, time), mask, batch = inputs.shape[:2], given.get("attention_mask"), None
+    if inputs.is_cpu or time > 1:  # looking at a mask would make decoding wait for the device
+        batch = _read(decoder.config, given, cache, rows, time)
+        kwargs = kwargs | {"unifops_batch": batch}
+    if given.get("position_ids") is None and getattr(mask, "ndim", 0) == 2 and (batch is None or batch.ragged):
+        positions, at = _positions(given["attention_mask"], cache, time), _POSITIONAL.index("position_ids")
+        if len(args) > at:
+            return (*args[:at], positions, *args[at + 1 :]), kwargs
+        return args, kwargs | {"position_ids": positions}
+    return args, kwargs
+
+
+def _positions(mask: Tensor, cache: Any, time: int) -> Tensor:
+    """The model's default ones, less the padding that follows a token. Padding before a row only shifts it."""
+    places = torch.arange(time, device=mask.device) + (0 if cache is None else cache.get_seq_length())
+    skipped = ((mask == 0) & (mask.cumsum(1) > 0)).cumsum(1)
+    return places - skipped[:, places.clamp(max=mask.shape[1] - 1)]
 
 
 def _read(config: Any, given: dict[str, Any], cache: Any, rows: int, time: int) -> Batch:
