@@ -150,6 +150,26 @@ def test_right_padding_gives_solo_logits_and_decodes_onwards(name, static, gradi
         assert_close(torch.cat((first[row, :length], *(each[row] for each in later))), solo, **CLOSE)
 
 
+@pytest.mark.parametrize("name", ["qwen3_5_text", "lfm2"])
+def test_left_padding_fed_token_by_token_stays_out_of_the_state(name):
+    (stock, patched), past = pair(name), None
+    with torch.enable_grad():
+        for end in range(1, 13):
+            step = patched(IDS[:, end - 1 : end], attention_mask=LEFT[:, :end], cache=past)
+            past = step.cache
+    assert_close(step.logits[2, -1], stock(IDS[2:, -2:]).logits[0, -1], **CLOSE)
+
+
+@every_family
+def test_a_mask_may_be_as_long_as_a_static_cache(name):
+    stock, patched = pair(name)
+    mask, positions = torch.nn.functional.pad(RIGHT, (0, 8)), torch.arange(12)[None] % 4
+    past = transformers.StaticCache(stock.config, 20)
+    packed = patched(IDS, attention_mask=mask, position_ids=positions, cache=past).logits
+    solo = stock(IDS.view(9, 4)).logits.view_as(packed)
+    assert_close(packed[RIGHT == 1], solo[RIGHT == 1], **CLOSE)
+
+
 def test_default_positions_skip_only_the_padding_that_follows_a_token():
     stock, patched = (each.model for each in pair("llama"))
     ids, mask = IDS[:2, :6], torch.tensor([[0, 0, 1, 1, 1, 1], [0, 1, 1, 0, 0, 1]])

@@ -72,6 +72,7 @@ def _read(config: Any, given: dict[str, Any], cache: Any, rows: int, time: int) 
         real = mask.get("linear_attention", mask.get("conv"))
         seen = real = None if real is None else real.bool()
     elif isinstance(mask, Tensor) and mask.ndim == 2:
+        mask = mask[:, : past + time]  # it may be as long as a static cache
         plain = mask.shape == (rows, past + time)
         if not mask.all():
             seen = mask.bool()
@@ -84,6 +85,7 @@ def _read(config: Any, given: dict[str, Any], cache: Any, rows: int, time: int) 
     caches = cache is not None or given.get("use_cache", config.use_cache) is not False
     # Flash attention and flash-linear-attention keep sequences apart when they are given the offsets.
     misread = (ragged and caches) or (starts is not None and given.get("cu_seq_lens_q") is None)
+    misread |= time == 1 and real is not None  # transformers takes a lone token to be real
     return Batch(real, starts, past if plain else None, seen, ragged, misread)
 
 
