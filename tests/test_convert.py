@@ -177,6 +177,14 @@ def test_other_files_come_along(wide, tmp_path, capsys):
     assert "not copied: .git, pytorch_model.bin" in capsys.readouterr().out
 
 
+def test_weights_that_are_no_copy_of_the_models_come_along(wide, tmp_path):
+    for name in ("model_head.safetensors", "model.fp16.safetensors", "consolidated.00.pth"):
+        (wide / name).write_text(name)
+    out = narrow(wide, tmp_path / "out")
+    assert (out / "model_head.safetensors").read_text() == "model_head.safetensors"
+    assert not [*out.glob("*.fp16.*"), *out.glob("*.pth")]
+
+
 def test_memory_does_not_grow_with_a_tensor(wide, tmp_path, monkeypatch):
     convert(narrow(wide, tmp_path / "warm"), tmp_path / "warmer", "--to=bf16")
     monkeypatch.setattr(jobs, "_STRIP", 1 << 14)

@@ -9,7 +9,10 @@ from unifops.checkpoints.folder import CONFIG, INDEX, Checkpoint
 from unifops.files import reading
 
 # Other copies of the weights, which would contradict the new config, and the source's own history.
-_STALE = "model*.safetensors*", "consolidated*", "pytorch_model*.bin*", "tf_model*", "flax_model*", ".git", ".cache"
+_STALE = (
+    *("model[.-]*safetensors*", "consolidated[.-]*", "pytorch_model*.bin*", "tf_model*", "flax_model*"),
+    *(".git", ".cache"),
+)
 
 
 def copy_extras(checkpoint: Checkpoint, target: Path) -> list[str]:
