@@ -506,6 +506,12 @@ def test_paddle_refuses_by_name(wrong):
         compat_paddle.fp8_quant_blockwise(paddle.ones([128, 128]), **wrong)
 
 
+def test_paddle_rotary_refuses_a_base_that_its_tables_would_override():
+    q, table = paddle.ones([1, 2, 1, 4]), paddle.ones([2, 4])
+    with pytest.raises(ValueError, match="rotary_emb_base"):
+        compat_paddle.fused_rotary_position_embedding(q, sin=table, cos=table, rotary_emb_base=100.0)
+
+
 @pytest.mark.parametrize("time_major", [False, True])
 @pytest.mark.parametrize(("adjacent", "tables"), [(True, None), (True, "paired"), (True, "free"), (False, "free")])
 def test_paddle_rotary(adjacent, tables, time_major):

@@ -88,6 +88,8 @@ def fused_rotary_position_embedding(
             check.array(name, x, (*axes, f"heads of {name}", "dim"))
     if position_ids is not None:
         check.array("position_ids", position_ids, ("batch", "time"), INTEGERS)
+    if cos is not None and rotary_emb_base != 10000:
+        raise check.wrong_value("rotary_emb_base", "left unset beside sin and cos", rotary_emb_base)
 
     def batch_first(x: Array) -> Array:
         return x.transpose([1, 0, 2, 3]) if time_major else x
