@@ -30,6 +30,8 @@ from unifops.cpu.kernels.tokens import Sequence, Tokens, clear_padding, sequence
 from unifops.cpu.target import LANES
 from unifops.reference.delta import L2_EPSILON
 
+_CACHED_BYTES = 1 << 24
+
 
 class Inputs(NamedTuple):
     q: Tensor
@@ -107,8 +109,9 @@ def _run(
         fill_zeros(address_of(work.start), 4 * chunk.key_dim * work.pitch)
     elif not _is_direct(old):
         _transfer(work, old, task, False)
-    # A few tokens are bound by memory, so the next head's state is fetched meanwhile.
-    ahead = row(old, 0).step if _is_direct(old) and sequence.count <= CHUNK else 0
+    # A few tokens on states that no cache holds are bound by memory, so the next head's is fetched meanwhile.
+    is_cold = _is_direct(old) and sequence.count <= CHUNK and old.shape[0] * row(old).step > _CACHED_BYTES
+    ahead = max(row(old, 0).step, 0) if is_cold else 0
 
     for first in range(0, sequence.count, CHUNK):
         count = min(CHUNK, sequence.count - first)

@@ -14,8 +14,20 @@ import operator
 from collections.abc import Callable
 from typing import NamedTuple
 
-from unifops.cpu.kernels.native import F32, Floats, Variable, Vec, inline, loop, primitive, read, routine
-from unifops.cpu.kernels.simd import fma, load, splat, store
+from unifops.cpu.kernels.native import (
+    F32,
+    Floats,
+    Scalar,
+    Variable,
+    Vec,
+    inline,
+    loop,
+    primitive,
+    read,
+    routine,
+    switch,
+)
+from unifops.cpu.kernels.simd import fma, load, minimum, splat, store
 from unifops.cpu.kernels.tensors import CACHE_LINE, prefetch_line
 from unifops.cpu.kernels.tile import TILE_ROWS, TILE_VECTORS, Matrix, fold_each, multiply, store_tile
 from unifops.cpu.target import LANES
@@ -75,6 +87,22 @@ def _preparer(tokens: int) -> Callable[[Chunk], None]:
     return prepare
 
 
+def _update(chunk: Chunk, writes: list[list[Vec]], source: Matrix, target: Matrix, ahead: Scalar | None) -> None:
+    """Decay some vectors of columns and add the writes. It runs backwards, to start on what the reads left in cache."""
+    for step in loop(0, chunk.key_dim):
+        channel = chunk.key_dim - 1 - step
+        decay = read(chunk.decays + channel, F32)
+        keys = [read(chunk.writers + (j * chunk.pitch + channel), F32) for j in range(len(writes[0]))]
+        states = [load(source.start + (channel * source.pitch + at * LANES)) * decay for at in range(len(writes))]
+        for j, key in enumerate(keys):
+            states = [fma(key, own[j], state) for own, state in zip(writes, states, strict=True)]
+        for at, state in enumerate(states):
+            store(target.start + (channel * target.pitch + at * LANES), state)
+        if ahead is not None:
+            for at in range(0, len(writes) * LANES, CACHE_LINE // 4):
+                prefetch_line(source.start + (step * source.pitch + at + (ahead >> 2)))
+
+
 def _advancer(tokens: int, vectors: int) -> Callable[[Chunk, int, Matrix, Matrix, int], None]:
     columns, height = range(0, vectors * LANES, LANES), min(2 * tokens, TILE_ROWS)
 
@@ -98,18 +126,10 @@ def _advancer(tokens: int, vectors: int) -> Callable[[Chunk, int, Matrix, Matrix
                     out = fma(read(chunk.overlaps + (i * tokens + j), F32), write, out)
                 store(value, out * read(chunk.factors + (CHUNK + i), F32))
 
-        # Backwards, to start on what the reads left in cache.
-        for remaining in loop(0, chunk.key_dim):
-            channel = chunk.key_dim - 1 - remaining
-            old, decay = source.start + (channel * source.pitch + column), read(chunk.decays + channel, F32)
-            states = [load(old + at) * decay for at in columns]
-            for j in range(tokens):
-                key = read(chunk.writers + (j * chunk.pitch + channel), F32)
-                states = [fma(key, own[j], state) for own, state in zip(writes, states, strict=True)]
-            for at, state in zip(columns, states, strict=True):
-                store(target.start + (channel * target.pitch + column + at), state)
-            for at in range(0, vectors * LANES if tokens < CHUNK else 0, CACHE_LINE // 4):
-                prefetch_line(source.start + (remaining * source.pitch + column + at + (ahead >> 2)))
+        variants = {0: False, 1: True} if tokens < CHUNK else {0: False}
+        for fetches in switch(minimum(ahead, len(variants) - 1), variants):
+            old, new = (each._replace(start=each.start + column) for each in (source, target))
+            _update(chunk, writes, old, new, ahead if fetches else None)
 
     return advance
 

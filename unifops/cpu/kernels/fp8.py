@@ -52,7 +52,7 @@ TURNED_ROWS, TURNED_COLUMNS = 64, 512
 """The part of a transposed matrix that a task makes dense: whole cache lines of it, and few pages."""
 
 _COLUMNS = 8192
-_STEP = 2 * LANES
+STEP = 2 * LANES
 _MODERATE = 2.0**100
 _FORMATS = codecs(E4M3.dtype, E5M2.dtype)
 _E8M0 = KINDS["float8_e8m0fnu"]
@@ -137,15 +137,15 @@ def _dequantize_plain(target: Row, codes: Row, scales: Floats, columns: int, lef
         for codec in switch(target.kind, INPUTS):
             for block, start, stop in each_block(columns, left, width):
                 scale = read(scales + block, F32) * format.gain
-                for at in loop(start, stop, _STEP):
-                    values = format.decode(read(codes.address + at, format.element, _STEP))
+                for at in loop(start, stop, STEP):
+                    values = format.decode(read(codes.address + at, format.element, STEP))
                     codec.store_flushing(codec.at(target.address, at), values * scale)
 
 
 @routine
 def are_plain(scales: Floats, count: int, columns: int, width: int) -> bool:
     """Whether blocks are made of whole steps, no product is subnormal, and the scales can take on a codec's gain."""
-    strays = splat(0.0 if (columns | width) % _STEP == 0 else 1.0)
+    strays = splat(0.0 if (columns | width) % STEP == 0 else 1.0)
     for at in range(0, count, LANES):
         size = where(lanes_below(count - at), magnitude(load(scales + at)), 1.0)
         strays = where((size > 1 / _MODERATE) & (size < _MODERATE), strays, 1.0)

@@ -4,13 +4,13 @@ A task measures whole blocks and encodes them while they are in cache. Huge bloc
 A plain piece has whole vectors of finite values, which are read where they lie and cannot overflow. Others are staged.
 """
 
-from collections.abc import Iterator
 from typing import NamedTuple
 
 from unifops.cpu.frames import KINDS
 from unifops.cpu.kernels.codecs import INPUTS, in_range_to_fp8, to_fp8
 from unifops.cpu.kernels.columns import densified, is_transposed
 from unifops.cpu.kernels.fp8 import (
+    STEP,
     TURNED_COLUMNS,
     TURNED_ROWS,
     Quantized,
@@ -24,9 +24,9 @@ from unifops.cpu.kernels.fp8 import (
 from unifops.cpu.kernels.native import (
     F32,
     I8,
+    I16,
     I32,
     Floats,
-    Scalar,
     Variable,
     Vec,
     constant,
@@ -34,6 +34,7 @@ from unifops.cpu.kernels.native import (
     loop,
     pointer,
     primitive,
+    read,
     routine,
     switch,
     write,
@@ -46,11 +47,13 @@ from unifops.cpu.kernels.simd import (
     magnitude,
     maximum,
     store,
+    vectors_of,
     where,
 )
 from unifops.cpu.kernels.system import raise_to
 from unifops.cpu.kernels.team import Worker, ceil_div, ceil_to, kernel, scratch, shared_scratch, tasks
 from unifops.cpu.kernels.tensors import (
+    CACHE_LINE,
     Row,
     Tensor,
     address_of,
@@ -199,7 +202,7 @@ def _measure(space: Space, x: Tensor, piece: Piece, columns: int, count: int) ->
                     space.scales + at, maximum(load(space.scales + at), where(is_finite(values), magnitude(values), 0))
                 )
         return False
-    plain = is_dense(row(x, 0, 0)) and (columns | piece.left | piece.width) % LANES == 0
+    plain = is_dense(row(x, 0, 0)) and (columns | piece.left | piece.width) % STEP == 0
     while True:
         fill_zeros(address_of(space.tops), 4 * LANES * ceil_to(count, LANES))
         for index in range(piece.top, piece.bottom):
@@ -220,27 +223,27 @@ def _size(x: Vec) -> Vec:
     return magnitude(x).view(I32)
 
 
-def _each_top(tops: Floats, columns: int, piece: Piece) -> Iterator[tuple[Variable, Scalar, Scalar]]:
-    """A primitive's loop over a row's vectors: the maxima to raise, the vector's place, and where its block stops."""
-    for block, start, stop in each_block(columns, piece.left, piece.width):
-        top = Variable(load(tops + block * LANES).view(I32))
-        for at in loop(start, stop, LANES):
-            yield top, at, stop
-        store(tops + block * LANES, top.get())
-
-
 @primitive
 def _raise_plain(tops: Floats, source: Row, columns: int, piece: Piece) -> None:
+    """On the stored bits, so that only a block's largest are widened."""
     for codec in switch(source.kind, INPUTS):
-        for top, at, _ in _each_top(tops, columns, piece):
-            top.set(maximum(top.get(), _size(codec.load(codec.at(source.address, at), LANES))))
+        bits, unsigned = (I32, 0x7FFFFFFF) if codec.size == 4 else (I16, 0x7FFF)
+        for block, start, stop in each_block(columns, piece.left, piece.width):
+            top = Variable(constant(0, bits, STEP))
+            for at in loop(start, stop, STEP):
+                top.set(maximum(top.get(), read(codec.at(source.address, at), bits, STEP) & unsigned))
+            found = maximum(*vectors_of(top.get())).view(codec.element)
+            store(tops + block * LANES, maximum(load(tops + block * LANES).view(I32), _size(codec.decode(found))))
 
 
 @primitive
 def _raise_staged(space: Space, columns: int, piece: Piece) -> None:
-    for top, at, stop in _each_top(space.tops, columns, piece):
-        values = load(space.values + at)
-        top.set(maximum(top.get(), where(is_finite(values) & lanes_below(stop - at), _size(values), 0)))
+    for block, start, stop in each_block(columns, piece.left, piece.width):
+        top = Variable(load(space.tops + block * LANES).view(I32))
+        for at in loop(start, stop, LANES):
+            values = load(space.values + at)
+            top.set(maximum(top.get(), where(is_finite(values) & lanes_below(stop - at), _size(values), 0)))
+        store(space.tops + block * LANES, top.get())
 
 
 @primitive
@@ -255,25 +258,24 @@ def _scale_for(maxima: Vec, kind: int, pow2: bool) -> Vec:
     return where(pow2 != 0, ((scales.view(I32) + 0x7FFFFF) & 0x7F800000).view(F32), scales)
 
 
-def _each_scale(scales: Floats, columns: int, piece: Piece, ahead: Row) -> Iterator[tuple[Scalar, Scalar]]:
-    """`each_scale`, which meanwhile fetches the next piece's row."""
-    for scale, at in each_scale(scales, columns, piece.left, piece.width):
-        prefetch_line(skip(ahead, at).address)
-        yield scale, at
-
-
 @primitive
 def _encode_plain(codes: Row, source: Row, scales: Floats, columns: int, piece: Piece, ahead: Row) -> None:
+    """Meanwhile it fetches the next piece's row."""
     for format in switch(codes.kind, _FORMATS):
         for codec in switch(source.kind, INPUTS):
-            for scale, at in _each_scale(scales, columns, piece, ahead):
-                values = codec.load(codec.at(source.address, at), LANES)
-                write(codes.address + at, in_range_to_fp8(values / scale, format))
+            for block, start, stop in each_block(columns, piece.left, piece.width):
+                scale = read(scales + block, F32)
+                for at in loop(start, stop, STEP):
+                    for line in range(0, STEP, CACHE_LINE // codec.size):
+                        prefetch_line(codec.at(ahead.address, at + line))
+                    values = codec.load(codec.at(source.address, at), STEP)
+                    write(codes.address + at, in_range_to_fp8(values / scale, format))
 
 
 @primitive
 def _encode_staged(space: Space, target: Quantized, piece: Piece, ahead: Row) -> None:
     for format in switch(target.kind, _FORMATS):
-        for scale, at in _each_scale(space.scales, target.columns, piece, ahead):
+        for scale, at in each_scale(space.scales, target.columns, piece.left, piece.width):
+            prefetch_line(skip(ahead, at).address)
             values = load(space.values + at)
             write(pointer(space.codes, I8) + at, to_fp8(values / scale, is_finite(values), format))
