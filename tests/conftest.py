@@ -8,6 +8,8 @@ import pytest
 
 import unifops
 
+os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")  # test processes share the cores, so none may spin
+
 
 @pytest.fixture(params=["numpy", "torch"])
 def framework(request):

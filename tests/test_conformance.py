@@ -58,6 +58,7 @@ def test_every_op_meets_every_law_that_can_apply():
         "apply_rope": stateless | unpadded,
         "fp8_linear": stateless | unpadded,
         "linear": stateless | unpadded,
+        "rms_norm": stateless | unpadded,
         "fp8_fake_quantize": timeless,
         "fp8_quantize": timeless | {"gradients_agree"},
         "fp8_dequantize": timeless | {"gradients_agree"},

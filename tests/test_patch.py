@@ -84,15 +84,9 @@ def ran(model, *args, **kwargs):
 def test_logits_match_and_come_from_the_kernels(name):
     stock, patched = pair(name)
     assert_close(patched(IDS).logits, stock(IDS).logits, **CLOSE)
-    ops = {"attention"} | ({"apply_rope"} if name != "kimi_linear" else set())
-    layers = set(getattr(stock.config, "layer_types", ()))
-    ops |= (
-        {"causal_conv1d", "gated_delta"}
-        if "linear_attention" in layers
-        else {"causal_conv1d"}
-        if "conv" in layers
-        else set()
-    )
+    ops = {"attention", "rms_norm"} | ({"apply_rope"} if name != "kimi_linear" else set())
+    for layer in getattr(stock.config, "layer_types", ()):
+        ops |= {"linear_attention": {"causal_conv1d", "gated_delta"}, "conv": {"causal_conv1d"}}.get(layer, set())
     assert ran(patched, IDS) == {(op, "cpu") for op in ops}
     assert not ran(stock, IDS)
 
@@ -276,13 +270,6 @@ def test_16_bits_lose_no_more_than_they_do_in_the_stock_model(name, narrowing):
 
     stock, patched = map(error, pair(name))
     assert patched < 1.5 * stock
-
-
-def test_long_inputs_are_normalised_in_blocks_to_the_same_bits():
-    stock, patched = (each.model.layers[0] for each in pair("qwen3_5_text"))
-    x, heads = torch.randn(3, 3000 * torch.get_num_threads(), 32), torch.randn(2, 24000 * torch.get_num_threads(), 12)
-    assert torch.equal(patched.input_layernorm(x), stock.input_layernorm(x))
-    assert_close(patched.linear_attn.norm(*heads), stock.linear_attn.norm(*heads))
 
 
 @pytest.mark.parametrize("native", [False, True])

@@ -7,6 +7,7 @@ from unifops.ops.conv import causal_conv1d
 from unifops.ops.delta import gated_delta
 from unifops.ops.fp8 import fp8_dequantize, fp8_fake_quantize, fp8_linear, fp8_quantize
 from unifops.ops.linear import linear
+from unifops.ops.norm import rms_norm
 from unifops.ops.rope import apply_rope
 from unifops.ops.ue8m0 import pack_ue8m0, unpack_ue8m0
 from unifops.patching import patch, unpatch
@@ -39,6 +40,7 @@ __all__ = [
     "linear",
     "pack_ue8m0",
     "patch",
+    "rms_norm",
     "rope_attention",
     "set_num_threads",
     "unpack_ue8m0",

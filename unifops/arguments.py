@@ -87,6 +87,14 @@ class WideLinear(NamedTuple):
     bias: Array | None
 
 
+class Norm(NamedTuple):
+    x: Array
+    weight: Array
+    gate: Array | None
+    offset: float
+    eps: float
+
+
 class Rotation(NamedTuple):
     """`positions` is `(1 or 3, 1 or batch, time)`, or None to count the real tokens."""
 

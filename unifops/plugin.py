@@ -33,6 +33,7 @@ OPS = (
     "attention",
     "rope_attention",
     "linear",
+    "rms_norm",
 )
 FLOATS = ("float32", "bfloat16", "float16", "float64")
 INTEGERS = ("int64", "int32", "int16", "int8", "uint64", "uint32", "uint16", "uint8")

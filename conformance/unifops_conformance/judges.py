@@ -112,4 +112,5 @@ _JUDGES: dict[str, Callable[..., None]] = {
     "attention": partial(_rounded, "attention", "q"),
     "rope_attention": _rope_attention,
     "linear": partial(_rounded, "linear", "x"),
+    "rms_norm": partial(_rounded, "rms_norm", "x"),
 }

@@ -53,6 +53,7 @@ TOLERANCES = {
     "gated_delta": Tolerance(256, "two sums of 128 terms per token, kept by the state for 256 tokens: sqrt(2^16)"),
     "fp8_linear": Tolerance(128, "a sum of 1,024 products is sqrt(1,024), times 4 for the worst element"),
     "linear": Tolerance(128, "as for fp8_linear"),
+    "rms_norm": Tolerance(64, "the root halves the error of 1,024 squares (sqrt(1,024) * 2), and a gate adds SiLU's"),
     "apply_rope": Tolerance(
         16, "cos and sin within 2 ulp each, their factor, two products and a sum", floor=_ANGLE_ERROR
     ),

@@ -6,7 +6,7 @@ The modules named after ops allocate results and launch. The kernels themselves 
 from collections.abc import Callable
 from typing import Any
 
-from unifops.cpu import attention, conv, delta, fp8, rope
+from unifops.cpu import attention, conv, delta, fp8, norm, rope
 from unifops.cpu.memory import bridge
 from unifops.plugin import Call, Framework, Implementation
 
@@ -52,4 +52,5 @@ IMPLEMENTATIONS = (
     _kernel("attention", attention.attention),
     _kernel("rope_attention", attention.rope_attention),
     _kernel("linear", fp8.linear),
+    _kernel("rms_norm", norm.rms_norm),
 )

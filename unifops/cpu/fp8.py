@@ -2,9 +2,9 @@ import math
 from typing import Any
 
 from unifops.arguments import Dequantize, Linear, Quantize, Quantized, WideLinear
-from unifops.cpu.frames import KINDS, View
+from unifops.cpu.frames import KINDS
 from unifops.cpu.launch import launch
-from unifops.cpu.memory import bridge, empty
+from unifops.cpu.memory import bridge, empty, merged
 from unifops.plugin import Array, Call
 
 _MOST_SHARED = 1 << 23  # elements of x per launch, which bounds the copy that the threads share
@@ -16,7 +16,7 @@ def quantize(call: Call, args: Quantize) -> tuple[Array, Array]:
     shape = tuple(x.shape)
     codes = empty(call, shape, blocks.format.code_dtype(call.framework))
     scales = empty(call, blocks.grid(shape), "float32") if given is None else given
-    stacks, work = (_merged(call, array, 2) for array in (x, codes, scales)), math.prod(shape) // 6
+    stacks, work = (merged(call, array, 2) for array in (x, codes, scales)), math.prod(shape) // 6
     launch("fp8_quantize.quantize", bridge(call), work, *stacks, *_coding(args), given is None, pow2, None)
     return codes, scales
 
@@ -24,21 +24,21 @@ def quantize(call: Call, args: Quantize) -> tuple[Array, Array]:
 def dequantize(call: Call, args: Dequantize) -> Array:
     source = args.source
     out = empty(call, tuple(source.codes.shape), args.dtype)
-    stacks = (_merged(call, array, 2) for array in (out, source.codes, source.scales))
+    stacks = (merged(call, array, 2) for array in (out, source.codes, source.scales))
     launch("fp8.dequantize", bridge(call), math.prod(out.shape) // 6, *stacks, *_coding(source))
     return out
 
 
 def fake_quantize(call: Call, args: Quantize) -> Array:
     out = empty(call, tuple(args.x.shape), call.dtype)
-    operands = _merged(call, args.x, 2), None, None, *_coding(args), True, args.pow2, _merged(call, out, 2)
+    operands = merged(call, args.x, 2), None, None, *_coding(args), True, args.pow2, merged(call, out, 2)
     launch("fp8_quantize.quantize", bridge(call), math.prod(out.shape) // 4, *operands)
     return out
 
 
 def fp8_linear(call: Call, args: Linear) -> Array:
     x, weight, bias = args
-    return _multiply(call, x, weight.codes, (_merged(call, weight.scales, 2), *_coding(weight)), bias)
+    return _multiply(call, x, weight.codes, (merged(call, weight.scales, 2), *_coding(weight)), bias)
 
 
 def linear(call: Call, args: WideLinear) -> Array:
@@ -50,7 +50,7 @@ def linear(call: Call, args: WideLinear) -> Array:
 def _multiply(call: Call, x: Array, weight: Array, coding: tuple[Any, ...], bias: Array | None) -> Array:
     (outputs, inputs), tokens = weight.shape, math.prod(x.shape[:-1])
     out = empty(call, (*x.shape[:-1], outputs), call.dtype)
-    operands = _merged(call, x, 1), _merged(call, weight, 2), *coding, bias, _merged(call, out, 1)
+    operands = merged(call, x, 1), merged(call, weight, 2), *coding, bias, merged(call, out, 1)
     most = min(max(_MOST_SHARED // max(inputs, 1) // _FEWEST_TOKENS, 1) * _FEWEST_TOKENS, _MOST_TOKENS)
     for first in range(0, tokens, most):
         count = min(most, tokens - first)
@@ -61,14 +61,3 @@ def _multiply(call: Call, x: Array, weight: Array, coding: tuple[Any, ...], bias
 def _coding(record: Quantize | Quantized) -> tuple[int, int, int]:
     rows, columns, format = record.blocks
     return rows, columns, KINDS[format.dtype]
-
-
-def _merged(call: Call, array: Array, kept: int) -> View:
-    """`array` with all but its last `kept` axes as one. It is copied only if those do not step evenly."""
-    address, dtype, shape, strides, unit = bridge(call).buffer(array)
-    count, step = 1, 0
-    for size, stride in zip(shape[-kept - 1 :: -1], strides[-kept - 1 :: -1], strict=True):
-        if size > 1 and count > 1 and stride != count * step:
-            return _merged(call, call.framework.xp.reshape(array, (math.prod(shape[:-kept]), *shape[-kept:])), kept)
-        count, step = count * size, stride if count == 1 else step
-    return View(array, (address, dtype, (count, *shape[-kept:]), (step, *strides[-kept:]), unit))

@@ -15,6 +15,7 @@ KERNELS = (
     "fp8_quantize.quantize",
     "fp8.dequantize",
     "linear.linear",
+    "norm.rms_norm",
     "rope.apply_rope",
     "rope.append",
     "attention.attend",

@@ -1,4 +1,4 @@
-"""Where a kernel's results go: into new arrays, or into donated ones when that is safe."""
+"""The memory that a kernel gets: views of its inputs, and for results new arrays, or donated ones when that is safe."""
 
 import ctypes
 import functools
@@ -7,7 +7,7 @@ import mmap
 from collections.abc import Callable
 
 from unifops.buffers import Buffer
-from unifops.cpu.frames import ITEM_SIZE_BITS, KINDS
+from unifops.cpu.frames import ITEM_SIZE_BITS, KINDS, View
 from unifops.cpu.tape import recording
 from unifops.plugin import Array, Call, HostBridge
 
@@ -59,6 +59,17 @@ def reclaimed(host: HostBridge, donated: Array | None, *inputs: Array | None) ->
     if tape := recording.get():
         tape.donations.append(donated)
     return donated
+
+
+def merged(call: Call, array: Array, kept: int) -> View:
+    """`array` with all but its last `kept` axes as one. It is copied only if those do not step evenly."""
+    address, dtype, shape, strides, unit = bridge(call).buffer(array)
+    count, step = 1, 0
+    for size, stride in zip(shape[-kept - 1 :: -1], strides[-kept - 1 :: -1], strict=True):
+        if size > 1 and count > 1 and stride != count * step:
+            return merged(call, call.framework.xp.reshape(array, (math.prod(shape[:-kept]), *shape[-kept:])), kept)
+        count, step = count * size, stride if count == 1 else step
+    return View(array, (address, dtype, (count, *shape[-kept:]), (step, *strides[-kept:]), unit))
 
 
 def extent(buffer: Buffer) -> tuple[int, int]:

@@ -75,12 +75,12 @@ def _filter(arrays: Arrays, args: Conv) -> _Filter:
         for tap, inputs in zip(taps[1:], delayed, strict=True):
             out = arrays.add_product(out, tap, inputs)
         out = out if bias is None else out + bias
-        return arrays.narrow(_silu(arrays, out) if args.silu else out)
+        return arrays.narrow(silu(arrays, out) if args.silu else out)
 
     return filtered
 
 
-def _silu(arrays: Arrays, x: Array) -> Array:
+def silu(arrays: Arrays, x: Array) -> Array:
     xp = arrays.xp
     if hasattr(xp, "silu") and not arrays.call.traced:
         return xp.silu(x)

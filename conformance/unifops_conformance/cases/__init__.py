@@ -4,7 +4,7 @@ A case is a function of a ``Trial``. Every call that it makes is held to the ora
 arguments. Those that come from faults in other libraries also state the right values outright.
 """
 
-from . import attention, conv, delta, fp8, linear, rope, rope_attention
+from . import attention, conv, delta, fp8, linear, norm, rope, rope_attention
 from .catalog import Case
 
 CASES: dict[str, list[Case]] = {
@@ -20,6 +20,7 @@ CASES: dict[str, list[Case]] = {
         attention.case,
         rope_attention.case,
         linear.case,
+        norm.case,
     )
 }
 

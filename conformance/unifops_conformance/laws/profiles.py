@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from .. import oracle
-from ..cases import attention, conv, delta, fp8, linear, rope, rope_attention
+from ..cases import attention, conv, delta, fp8, linear, norm, rope, rope_attention
 from ..cases.batches import Batch
 from ..cases.catalog import Arguments
 from ..oracle import PADDINGS
@@ -164,6 +164,10 @@ def _linear(trial: Trial, batch: Batch) -> Arguments:
     return _maybe_without(trial, arguments, "bias")
 
 
+def _rms_norm(trial: Trial, batch: Batch) -> Arguments:
+    return _maybe_without(trial, norm.draw(trial, *batch.shape, _columns(trial)), "gate", "offset")
+
+
 _BAD_SCORING = ("window", 0), ("softcap", 0.0), ("scale", np.nan)
 _BAD_CODING = ("block", (0, 32)), ("block", 32), ("format", "e3m4")
 
@@ -230,4 +234,5 @@ PROFILES = (
         refused=_BAD_SCORING,
     ),
     Profile("linear", _linear, per_token=("x",), splits=True, smooth=oracle.linear, refused=(("weight", None),)),
+    Profile("rms_norm", _rms_norm, per_token=("x", "gate"), splits=True, smooth=oracle.rms_norm, refused=(("eps", 0),)),
 )

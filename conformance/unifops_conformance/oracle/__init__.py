@@ -9,6 +9,7 @@ from .conv import causal_conv1d
 from .delta import gated_delta
 from .dtypes import Array, accumulator
 from .fp8 import FORMATS, fp8_dequantize, fp8_fake_quantize, fp8_linear, fp8_quantize, linear, pack_ue8m0, unpack_ue8m0
+from .norm import rms_norm
 from .padding import PADDINGS, Padding
 from .rope import Rope, RopeTable, apply_rope
 
@@ -33,5 +34,6 @@ __all__ = [
     "gated_delta",
     "linear",
     "pack_ue8m0",
+    "rms_norm",
     "unpack_ue8m0",
 ]

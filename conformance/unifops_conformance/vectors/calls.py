@@ -26,6 +26,7 @@ OPTIONS: dict[str, dict[str, Any]] = {
     "fp8_dequantize": _BLOCKS | {"dtype": "float32"},
     "fp8_linear": _BLOCKS,
     "linear": {},
+    "rms_norm": {"offset": 0.0, "eps": 1e-6},
     "fp8_fake_quantize": _BLOCKS | {"pow2": False},
     "pack_ue8m0": {},
     "unpack_ue8m0": {"count": None},

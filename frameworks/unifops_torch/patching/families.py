@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from unifops.grafts import Graft
 from unifops_torch.patching import attention, recurrent
-from unifops_torch.patching.tokenwise import Linear, Norm
+from unifops_torch.patching.tokenwise import CentredNorm, Linear, Norm
 
 
 class Family(NamedTuple):
@@ -13,6 +13,7 @@ class Family(NamedTuple):
     prefixes: dict[str, str]
     mixers: dict[str, type[Graft]]
     decoder: str = "Model"
+    norm: type[Graft] = Norm
 
 
 FAMILIES = {
@@ -20,9 +21,12 @@ FAMILIES = {
         {"qwen3_5": "Qwen3_5", "qwen3_5_moe": "Qwen3_5Moe"},
         {"GatedDeltaNet": recurrent.DeltaNet, "Attention": attention.Gated},
         decoder="TextModel",
+        norm=CentredNorm,
     ),
     "Qwen3-Next": Family(
-        {"qwen3_next": "Qwen3Next"}, {"GatedDeltaNet": recurrent.FusedDeltaNet, "Attention": attention.Gated}
+        {"qwen3_next": "Qwen3Next"},
+        {"GatedDeltaNet": recurrent.FusedDeltaNet, "Attention": attention.Gated},
+        norm=CentredNorm,
     ),
     "Kimi Linear": Family(
         {"kimi_linear": "KimiLinear"}, {"DeltaAttention": recurrent.ChannelDeltaNet, "Attention": attention.Latent}
@@ -44,5 +48,6 @@ DECODERS = {stem + family.decoder for stem, family in _STEMS.items()}
 MIXERS = {stem + name: graft for stem, family in _STEMS.items() for name, graft in family.mixers.items()}
 TOKENWISE: dict[str, type[Graft]] = {
     "torch.nn.modules.linear.Linear": Linear,
-    **{stem + name: Norm for stem in _STEMS for name in ("RMSNorm", "RMSNormGated")},
+    **{stem + "RMSNorm": family.norm for stem, family in _STEMS.items()},
+    **{stem + "RMSNormGated": Norm for stem in _STEMS},
 }

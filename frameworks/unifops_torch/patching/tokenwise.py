@@ -1,14 +1,13 @@
 """Layers that treat each token alone, and that torch runs slowly on a CPU."""
 
 import platform
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
 import unifops
-from unifops_torch.host import transformed
 from unifops_torch.patching.layer import Layer, in_memory
 
 _MKLDNN = torch._C._has_mkldnn
@@ -23,7 +22,6 @@ _MULTIPLIES = {
 }
 """Whether torch has the processor's own instructions for each dtype."""
 _FEW_TOKENS = 16  # up to here memory is the limit, which torch falls well short of
-_BLOCK = 1 << 18  # elements per thread whose float32 temporaries stay in its cache
 
 
 class _Product(torch.autograd.Function):
@@ -62,12 +60,16 @@ class Linear(Layer):
 
 
 class Norm(Layer):
-    """Runs the model's own code on a few rows at a time, so that its many temporaries never leave the cache."""
+    offset: ClassVar = 0.0
 
     def forward(self, *inputs: Any, **kwargs: Any) -> Any:
-        if kwargs or transformed() or inputs[0].numel() <= _BLOCK or not in_memory(*inputs) or self.needs_grad(*inputs):
+        weight, eps = self.weight, vars(self).get("eps", vars(self).get("variance_epsilon"))
+        plain = eps and not kwargs and in_memory(*inputs, weight) and vars(self).get("activation", "silu") == "silu"
+        if not plain or inputs[0].dtype != weight.dtype or weight.dtype == torch.float64 or self.needs_grad(*inputs):
             return self.stock.forward(self, *inputs, **kwargs)
-        shape = inputs[0].shape
-        rows = max(1, _BLOCK * torch.get_num_threads() // shape[-1])
-        blocks = zip(*(each.reshape(-1, shape[-1]).split(rows) for each in inputs), strict=True)
-        return torch.cat([self.stock.forward(self, *block) for block in blocks]).view(shape)
+        gate = inputs[1] if inputs[1:] else None
+        return unifops.rms_norm(inputs[0], weight, gate=gate, offset=self.offset, eps=eps)
+
+
+class CentredNorm(Norm):
+    offset = 1.0
