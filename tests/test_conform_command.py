@@ -193,7 +193,7 @@ def test_a_function_is_given_only_the_keywords_that_it_has():
         return unifops.causal_conv1d(x, weight, bias, state=state, activation=activation)
 
     report = conform(Function("causal_conv1d", conv))
-    assert report.ok, report
+    assert report.ok, str(report)
     assert "declined: takes no cu_seqlens" in str(report)
     passed = {result.check.case.name for result in report.results if result.outcome is Outcome.PASSED}
     assert {"continuation", "law/strides_do_not_matter/middle_third", "law/splitting_is_free/in_thirds"} <= passed

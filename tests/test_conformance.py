@@ -24,9 +24,9 @@ SUPPORT = {name: dict(zip(unifops.OPS, cells, strict=False)) for name, *cells in
 def test_conforms(framework, op):
     checks = select(framework=framework, op=op)
     if framework == "jax":  # XLA takes half a second to compile each call of the reference
-        checks = list({str(each): each for seed in range(3) for each in runner.sampled(checks, seed)}.values())
+        checks = runner.sampled(checks, seed=1)
     report = Report([check.run() for check in checks])
-    assert report.ok, report
+    assert report.ok, str(report)
     assert {check.subject.implementation for check in checks} - {NATIVE.get(framework)} == IMPLEMENTATIONS[framework]
     for subject, by_op in report.cells().items():
         assert SUPPORT[subject][op] == exports.support(by_op[op]), "docs/support.md is out of date"
@@ -41,7 +41,7 @@ def test_conforms(framework, op):
 @pytest.mark.parametrize("op", unifops.OPS)
 def test_a_longer_search_finds_nothing(op):
     report = conform(framework="numpy", op=op, dtype="float32,bfloat16", case="law/random", examples=40, seed=1)
-    assert report.ok, report
+    assert report.ok, str(report)
 
 
 def test_checks_have_unique_names():

@@ -70,7 +70,7 @@ def conform_under_guard(edge):
         module.launch = relocating(edge)
     with unifops.explain():  # a replayed call would not come through `launch`
         report = conform(framework="numpy", implementation="cpu", dtype="float32,bfloat16,float16")
-    assert report.ok, report
+    assert report.ok, str(report)
     assert len(sizes) > len(report.results), "the kernels did not use the guarded calloc"
     assert not held, "scratch leaked"
 

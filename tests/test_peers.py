@@ -50,7 +50,7 @@ def assert_close(op, actual, expected, position=0):
     """
     actual, expected = np.asarray(actual), np.asarray(expected)
     assert (actual.shape, actual.dtype) == (expected.shape, expected.dtype)
-    bound = dataclasses.replace(TOLERANCES[op], angle_error=4 * position * 2.0**-24).bound(expected, expected.dtype)
+    bound = dataclasses.replace(TOLERANCES[op], floor=4 * position * 2.0**-24).bound(expected, expected.dtype)
     assert (np.abs(actual - expected) / bound).max() <= 1
 
 

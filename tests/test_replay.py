@@ -57,7 +57,7 @@ def test_replayed_calls_conform(monkeypatch, replays, framework, op):
 
     monkeypatch.setattr(Subject, "call", after_two_decoys)
     report = conform(framework=framework.name, op=op, implementation="cpu", dtype="float32")
-    assert report.ok, report
+    assert report.ok, str(report)
     assert len(replays) > len(report.results) / 2
 
 

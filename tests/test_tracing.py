@@ -32,7 +32,7 @@ def test_conforms(monkeypatch, name, implementation, filters):
     if implementation == "fused":  # ONNX Runtime's nodes raise an error for a call with no positions
         checks = [each for each in checks if not each.case.name.endswith(("no_tokens", "no_rows"))]
     report = Report(run_traced(monkeypatch, checks))
-    assert report.ok, report
+    assert report.ok, str(report)
     assert report.totals[Outcome.PASSED] > len(checks) / 2, report
 
 

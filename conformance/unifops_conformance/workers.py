@@ -6,12 +6,15 @@ import multiprocessing
 import os
 import queue
 import signal
+import sys
 import threading
 import time
 from collections.abc import Generator, Sequence
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
 from dataclasses import replace
+from importlib.machinery import ModuleSpec
+from unittest.mock import patch
 
 from .discovery import subjects_at
 from .runner import Check, Outcome, Result, Verdict, bindings, checks_of
@@ -76,7 +79,9 @@ def run_in_workers(checks: Sequence[Check], jobs: int, patience: float) -> Gener
 
     threads = ThreadPoolExecutor(jobs)
     try:
-        yield from threads.map(run, checks)
+        # Under this name, a new process does not run the caller's script again.
+        with patch.object(sys.modules["__main__"], "__spec__", ModuleSpec("__main__", None)):
+            yield from threads.map(run, checks)
     finally:
         threads.shutdown(cancel_futures=True)
         while not idle.empty():

@@ -10,4 +10,4 @@ def test_the_framework(check):
 
 def test_the_fast_path():
     report = conform(framework="numpy", implementation="step")
-    assert report.ok, report
+    assert report.ok, str(report)

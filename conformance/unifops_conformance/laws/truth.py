@@ -102,6 +102,7 @@ def gradients_agree(trial: Trial, profile: Profile, placing: str) -> None:
         result = subject.invoke(profile.op, _with_inputs(sent, dict(zip(inputs, arrays, strict=True))))
         return _weighted(result, sent_weights, lambda each, weight: xp.sum(xp.astype(each, weight.dtype) * weight))
 
+    @np.errstate(invalid="ignore")  # unused slots of a cache hold infinities, and have no weight
     def slope(name: str, direction: Array) -> float:
         start = inputs[name].astype(np.float64)
         ahead, behind = (smooth(**_with_inputs(wide, {name: start + step * direction})) for step in (_STEP, -_STEP))
