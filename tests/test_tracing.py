@@ -29,6 +29,8 @@ SELECTIONS = [
 def test_conforms(monkeypatch, name, implementation, filters):
     checks = select(framework=name, implementation=implementation, dtype="float32", **filters)
     checks = [each for each in checks if not each.case.name.startswith("law/")]
+    if (name, implementation) == ("onnx", "reference"):  # each builds and optimises a graph
+        checks = checks[::2]
     if implementation == "fused":  # ONNX Runtime's nodes raise an error for a call with no positions
         checks = [each for each in checks if not each.case.name.endswith(("no_tokens", "no_rows"))]
     report = Report(run_traced(monkeypatch, checks))

@@ -30,5 +30,5 @@ def layout(trial: Trial, layout: Layout) -> None:
 
 @case()
 def epsilon_is_under_the_root(trial: Trial) -> None:
-    out = trial(x=trial.array([[0.5, 0.5], [0, 0]]), weight=trial.array([1, 2]), eps=0.75)
+    out = trial(x=trial.array([[0.5, 0.5], [0.0, 0.0]]), weight=trial.array([1, 2]), eps=0.75)
     trial.expect("out", out, [0.5, 1, 0, 0])

@@ -63,7 +63,7 @@ class Norm(Layer):
     offset: ClassVar = 0.0
 
     def forward(self, *inputs: Any, **kwargs: Any) -> Any:
-        weight, eps = self.weight, vars(self).get("eps", vars(self).get("variance_epsilon"))
+        weight, eps = self.weight, vars(self).get("eps", vars(self).get("variance_epsilon", 0.0))
         plain = eps and not kwargs and in_memory(*inputs, weight) and vars(self).get("activation", "silu") == "silu"
         if not plain or inputs[0].dtype != weight.dtype or weight.dtype == torch.float64 or self.needs_grad(*inputs):
             return self.stock.forward(self, *inputs, **kwargs)
