@@ -6,6 +6,7 @@ from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from unifops.gradients import differentiated
 from unifops.plugin import Call, Implementation
 from unifops.registry import implementation_names, implementations
 
@@ -102,8 +103,15 @@ def dispatch(call: Call, arguments: Any) -> Any:
     if scope is _UNSCOPED:
         for candidate in candidates:
             if (candidate.declines(call, arguments) or candidate.held_back(call, arguments)) is None:
-                return candidate.run(call, arguments)
-    return _choose(call, arguments, candidates, scope).run(call, arguments)
+                return _run(candidate, call, arguments)
+    return _run(_choose(call, arguments, candidates, scope), call, arguments)
+
+
+def _run(chosen: Implementation, call: Call, arguments: Any) -> Any:
+    if not (call.needs_grad and chosen.backward):
+        return chosen.run(call, arguments)
+    reference = next(each for each in implementations(call.op, call.framework) if each.name == "reference")
+    return differentiated(chosen, reference, call, arguments)
 
 
 def _choose(call: Call, arguments: Any, candidates: tuple[Implementation, ...], scope: _Scope) -> Implementation:

@@ -159,6 +159,14 @@ class Framework(ABC):
         """The gradient of the scalar `loss(*arrays)` with respect to each array."""
         raise NotImplementedError(f"{self.name} has no gradients")
 
+    def declines_backward(self, call: "Call") -> str | None:
+        """Why `attach` cannot serve a call that needs gradients, or None if it can."""
+        return f"cannot give {self.name} a backward pass"
+
+    def attach(self, derivative: "Derivative", arrays: Sequence[Array]) -> tuple[Array, ...]:
+        """`derivative.forward(arrays)`, with results that the framework can differentiate."""
+        raise NotImplementedError
+
     def traces_python(self) -> bool:
         """Whether Python itself is being traced, so that even lists and NumPy arrays have no values."""
         return False
@@ -217,6 +225,24 @@ class Call(NamedTuple):
     traced: bool
 
 
+class Derivative(NamedTuple):
+    """One call to an op, as functions of a list of its arrays.
+
+    Attributes:
+        forward: The results, which the framework cannot see into.
+        backward: `(arrays, cotangents, wanted)` maps indices of `arrays` to their gradients. A cotangent of None is
+            zeros. A wanted gradient that is left out must be taken through `reference`.
+        reference: The results, from the framework's own differentiable ops.
+    """
+
+    forward: Callable[[Sequence[Array]], tuple[Array, ...]]
+    backward: Callable[[Sequence[Array], Sequence[Array | None], Sequence[int]], dict[int, Array]]
+    reference: Callable[[Sequence[Array]], tuple[Array, ...]]
+
+
+Backward: TypeAlias = Callable[[Call, Any, tuple[Array | None, ...], frozenset[str]], Mapping[str, Array]]
+
+
 @dataclass(frozen=True)
 class Implementation:
     """One way to run one op, registered under the `unifops.implementations` entry point group.
@@ -236,6 +262,12 @@ class Implementation:
     """A reason to run only when `use` names it, such as being slower for this call."""
     reproducible: bool = False
     """A promise that a row's result has the same bits whatever the thread count and the rest of its batch."""
+    backward: Backward | None = None
+    """For a `run` that the framework cannot differentiate: `(call, arguments, cotangents, wanted)` gives gradients.
+
+    They are named by their place in the record, such as "q" or "scoring.sinks", and have that array's shape and dtype.
+    There is a cotangent for each result of `run`, or None for zeros. The reference supplies any that is left out.
+    """
 
 
 def namespace(base: object, **replacements: Any) -> Any:

@@ -11,9 +11,9 @@ from torch.autograd import forward_ad
 from torch.utils import _pytree, checkpoint
 
 from unifops import KVCache, RopeTable
-from unifops.plugin import Call, Framework, HostArray
+from unifops.plugin import Call, Derivative, Framework, HostArray
 from unifops_numpy import CARRIERS, numpy_dtype
-from unifops_torch import namespace
+from unifops_torch import autograd, exporting, namespace, sharding
 from unifops_torch.host import PLAIN, TORCH_DTYPES, TorchHost, transformed
 
 for record in (KVCache, RopeTable):
@@ -31,6 +31,13 @@ class Torch(Framework):
 
     def owns(self, cls: type) -> bool:
         return issubclass(cls, torch.Tensor)
+
+    def enter(self, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if sharding.is_sharded(args, kwargs):
+            return sharding.on_shards(function, args, kwargs)
+        if torch.compiler.is_exporting():
+            return exporting.exported(function, args, kwargs)
+        return function(*args, **kwargs)
 
     def describe(self, arrays: Sequence[torch.Tensor]) -> tuple[str, bool, bool]:
         device, requires_grad, traced = "cpu", False, transformed()
@@ -81,6 +88,13 @@ class Torch(Framework):
     def gradients(self, loss: Callable[..., torch.Tensor], arrays: Sequence[torch.Tensor]) -> Sequence[torch.Tensor]:
         leaves = [array.detach().requires_grad_() for array in arrays]
         return torch.autograd.grad(loss(*leaves), leaves, materialize_grads=True)
+
+    def declines_backward(self, call: Call) -> str | None:
+        return "has no forward-mode derivative" if forward_ad._current_level >= 0 else None
+
+    def attach(self, derivative: Derivative, arrays: Sequence[torch.Tensor]) -> tuple[torch.Tensor, ...]:
+        results: tuple[torch.Tensor, ...] = autograd.Kernel.apply(derivative, *arrays)  # type: ignore[no-untyped-call]
+        return results
 
     def traces_python(self) -> bool:
         return torch.compiler.is_dynamo_compiling()

@@ -8,14 +8,18 @@ from typing import Any
 
 from unifops.cpu import attention, conv, delta, fp8, norm, rope
 from unifops.cpu.memory import bridge
-from unifops.plugin import Call, Framework, Implementation
+from unifops.plugin import Backward, Call, Framework, Implementation
+
+_BACKWARD: dict[str, Backward] = {}
 
 
 def _declines(call: Call, arguments: Any) -> str | None:
     if call.device != "cpu":
         return f"runs on cpu, not {call.device}"
-    if call.needs_grad:
+    if call.needs_grad and call.op not in _BACKWARD:
         return "has no backward pass"
+    if call.needs_grad and (reason := call.framework.declines_backward(call)):
+        return reason
     if call.traced and not bridge(call).defers(call):
         return "needs the values in memory, and these are traced"
     if call.dtype == "float64":
@@ -38,7 +42,9 @@ def _kernel(op: str, launch: Callable[[Call, Any], Any]) -> Implementation:
     def run(call: Call, arguments: Any) -> Any:
         return bridge(call).defer(call, arguments) if call.traced else launch(call, arguments)
 
-    return Implementation(op, "cpu", run, _declines, _serves, held_back=_held_back, reproducible=True)
+    return Implementation(
+        op, "cpu", run, _declines, _serves, held_back=_held_back, reproducible=True, backward=_BACKWARD.get(op)
+    )
 
 
 IMPLEMENTATIONS = (

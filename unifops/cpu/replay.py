@@ -143,7 +143,7 @@ def _record(
             result = run()
     finally:
         recording.reset(token)
-    if [decision.ran for decision in report.calls] != ["cpu"]:
+    if [decision.ran for decision in report.calls] != ["cpu"] or keyer.framework.describe(arrays)[1]:  # or gradients
         return result, _UNREPEATABLE
     keyed = [array for array in arrays if array.dtype in keyer.index_dtypes]
     try:

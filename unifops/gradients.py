@@ -1,0 +1,57 @@
+"""Joins an implementation's backward pass to a framework's automatic differentiation."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from unifops.plugin import Array, Call, Derivative, Implementation
+
+
+def differentiated(chosen: Implementation, reference: Implementation, call: Call, arguments: Any) -> Any:
+    """Run `chosen` for a call that needs gradients. The backward pass is given the arguments, and nothing else."""
+    leaves = dict(_leaves(arguments))
+    given = {path: leaf for path, leaf in leaves.items() if call.framework.owns(type(leaf))}
+    paths, backward = list(given), chosen.backward
+    assert backward is not None
+    # Only the framework may hold the arrays, or checkpointing could not free them. Indices are the caller's to reuse.
+    kept = {path: leaf.copy() for path, leaf in leaves.items() if isinstance(leaf, np.ndarray)}
+    blank = _replaced(arguments, kept | dict.fromkeys(paths) | {"donate": False})
+    circumstances = call._replace(like=None)
+
+    def filled(arrays: Sequence[Array], needs_grad: bool) -> tuple[Call, Any]:
+        record = _replaced(blank, dict(zip(paths, arrays, strict=True)))
+        return circumstances._replace(like=arrays[0], needs_grad=needs_grad), record
+
+    def results(run: Callable[[Call, Any], Any], needs_grad: bool) -> Callable[[Sequence[Array]], tuple[Array, ...]]:
+        def as_tuple(arrays: Sequence[Array]) -> tuple[Array, ...]:
+            result = run(*filled(arrays, needs_grad))
+            return result if isinstance(result, tuple) else (result,)
+
+        return as_tuple
+
+    def pull_back(
+        arrays: Sequence[Array], cotangents: Sequence[Array | None], wanted: Sequence[int]
+    ) -> dict[int, Array]:
+        found = backward(*filled(arrays, False), tuple(cotangents), frozenset(paths[at] for at in wanted))
+        return {at: found[paths[at]] for at in wanted if paths[at] in found}
+
+    derivative = Derivative(results(chosen.run, False), pull_back, results(reference.run, True))
+    outputs = call.framework.attach(derivative, list(given.values()))
+    return outputs if len(outputs) > 1 else outputs[0]
+
+
+def _is_record(value: object) -> bool:
+    return isinstance(value, tuple) and hasattr(value, "_fields")
+
+
+def _leaves(record: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for name, value in zip(record._fields, record, strict=True):
+        yield from _leaves(value, f"{prefix}{name}.") if _is_record(value) else [(prefix + name, value)]
+
+
+def _replaced(record: Any, leaves: Mapping[str, Any], prefix: str = "") -> Any:
+    return record._make(
+        _replaced(value, leaves, f"{prefix}{name}.") if _is_record(value) else leaves.get(prefix + name, value)
+        for name, value in zip(record._fields, record, strict=True)
+    )
