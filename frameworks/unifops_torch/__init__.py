@@ -1,5 +1,6 @@
-"""The torch plugin, and `from_pretrained` for FP8 checkpoints."""
+"""The torch plugin, and the tools that only torch has."""
 
+from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from unifops_torch.framework import Torch
@@ -9,10 +10,17 @@ if TYPE_CHECKING:
 
 __all__ = ["Torch"]
 
+# Each name's module. They are imported on first use, since they need packages that the plugin does not.
+_LAZY = {
+    "from_pretrained": "pretrained",
+}
+
 
 def __getattr__(name: str) -> Any:
-    if name != "from_pretrained":
+    if name not in _LAZY:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    from unifops_torch.pretrained import from_pretrained  # it needs transformers, which the plugin does not
+    return getattr(import_module(f"{__name__}.{_LAZY[name]}"), name)
 
-    return from_pretrained
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *_LAZY})
