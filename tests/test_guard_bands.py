@@ -7,11 +7,10 @@ import numpy as np
 from llvmlite import binding
 
 import unifops
-from unifops.buffers import numpy_address, numpy_buffer
+from unifops.buffers import extent, numpy_address, numpy_buffer
 from unifops.cpu import attention, conv, delta, fp8, launch, rope
 from unifops.cpu.frames import Table, View
 from unifops.cpu.kernels import team
-from unifops.cpu.memory import extent
 from unifops.padding import Tokens
 from unifops_conformance import conform
 from unifops_conformance.guards import EDGES, guarded

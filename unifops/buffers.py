@@ -1,6 +1,9 @@
-"""Raw host memory: how a `HostBridge` describes it, and helpers to find it."""
+"""Raw memory: how a bridge describes it, and helpers to find it."""
 
 import ctypes
+import functools
+import re
+from collections.abc import Iterable
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -37,6 +40,31 @@ def numpy_buffer(array: NDArray[Any]) -> Buffer:
     dtype = array.dtype
     name = _numpy_names.get(dtype) or _numpy_names.setdefault(dtype, dtype.name)
     return numpy_address(array), name, array.shape, array.strides, 1
+
+
+def extent(buffer: Buffer) -> tuple[int, int]:
+    """The first address of a buffer, and the one past its last."""
+    low, high, _ = _reach(*buffer[1:])
+    return buffer[0] + low, buffer[0] + high
+
+
+def writable_beside(buffer: Buffer, others: Iterable[Buffer]) -> bool:
+    """Whether writing an element of `buffer` is sure to change neither its other elements nor `others`."""
+    low, high = extent(buffer)
+    return not (_reach(*buffer[1:])[2] or any(start < high and low < end for start, end in map(extent, others)))
+
+
+@functools.lru_cache(256)
+def _reach(dtype: str, shape: tuple[int, ...], strides: tuple[int, ...], unit: int) -> tuple[int, int, bool]:
+    """How far a layout reaches below and above its address, and whether its elements may share memory."""
+    bits = re.search(r"\d+", dtype)
+    low, high, overlaps = 0, int(bits[0]) // 8 if bits else 1, False
+    for stride, size in sorted(zip(strides, shape, strict=True), key=lambda axis: abs(axis[0])):
+        if size > 1:
+            overlaps = overlaps or abs(stride * unit) < high - low
+            span = stride * unit * (size - 1)
+            low, high = low + min(span, 0), high + max(span, 0)
+    return low, high, overlaps
 
 
 class OpenMP(NamedTuple):

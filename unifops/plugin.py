@@ -85,6 +85,38 @@ class HostBridge(ABC):
         return None, None
 
 
+class GPU(NamedTuple):
+    """`capability` is 90 for sm_90. `shared_memory` is the most bytes of it that one program can have."""
+
+    capability: int
+    processors: int
+    shared_memory: int
+
+
+class TritonBridge(ABC):
+    """Says that Triton takes a framework's arrays as they are, and tells a launch what else it needs to know."""
+
+    @abstractmethod
+    def strides(self, array: Array) -> tuple[int, ...]:
+        """In elements."""
+
+    @abstractmethod
+    def buffer(self, array: Array) -> Buffer:
+        """Where the array lies on its device."""
+
+    @abstractmethod
+    def reclaim(self, donated: Array) -> Array | None:
+        """The same array, if a kernel may write into it."""
+
+    @abstractmethod
+    def gpu(self, array: Array) -> GPU:
+        """The device that holds the array."""
+
+    @abstractmethod
+    def selected(self, array: Array) -> AbstractContextManager[object]:
+        """A context in which Triton launches on the device that holds the array."""
+
+
 class Framework(ABC):
     """An array library, registered under the `unifops.frameworks` entry point group."""
 
@@ -103,6 +135,7 @@ class Framework(ABC):
     compile_seconds = 0.0
     """About how long the reference takes to compile for a new shape. `unifops conform` then runs a sample of it."""
     host: HostBridge | None = None
+    triton: TritonBridge | None = None
     overrides: Sequence["Implementation"] = ()
     """Implementations on the framework's native ops."""
 
@@ -268,6 +301,8 @@ class Implementation:
     They are named by their place in the record, such as "q" or "scoring.sinks", and have that array's shape and dtype.
     There is a cotangent for each result of `run`, or None for zeros. The reference supplies any that is left out.
     """
+    unavailable: Callable[[str], str | None] = lambda device: None
+    """Why it would decline every call on a device such as "cpu" or "cuda". `unifops conform` then skips it there."""
 
 
 def namespace(base: object, **replacements: Any) -> Any:

@@ -155,7 +155,12 @@ def bindings(frameworks: Sequence[str] = ()) -> list[Subject]:
     return [
         Subject(framework, name)
         for framework in installed(frameworks).frameworks.values()
-        for name in dict.fromkeys(each.name for op in unifops.OPS for each in unifops.implementations(op, framework))
+        for name in dict.fromkeys(
+            each.name
+            for op in unifops.OPS
+            for each in unifops.implementations(op, framework)
+            if not each.unavailable("cpu")
+        )
     ]
 
 

@@ -13,7 +13,7 @@ from torch.utils import _pytree, checkpoint
 from unifops import KVCache, RopeTable
 from unifops.plugin import Call, Derivative, Framework, HostArray
 from unifops_numpy import CARRIERS, numpy_dtype
-from unifops_torch import autograd, exporting, namespace, sharding
+from unifops_torch import autograd, cuda, exporting, namespace, sharding
 from unifops_torch.host import PLAIN, TORCH_DTYPES, TorchHost, transformed
 
 for record in (KVCache, RopeTable):
@@ -28,6 +28,7 @@ class Torch(Framework):
     dtypes = TORCH_DTYPES
     cpu = torch.device("cpu")
     host = TorchHost()
+    triton = cuda.TorchTriton(host)
 
     def owns(self, cls: type) -> bool:
         return issubclass(cls, torch.Tensor)
@@ -62,7 +63,7 @@ class Torch(Framework):
             tensor = torch.from_numpy(array.view(CARRIERS[name])).view(TORCH_DTYPES[name])
         else:
             tensor = torch.from_numpy(array)
-        return tensor if device is None or device == self.cpu else tensor.to(device)
+        return tensor if device is None or device == self.cpu else cuda.upload(tensor, device)
 
     def to_numpy(self, array: torch.Tensor) -> HostArray:
         # A copy, since `.numpy()` leaves a tensor's storage unable to resize.

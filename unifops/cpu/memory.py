@@ -1,12 +1,11 @@
 """The memory that a kernel gets: views of its inputs, and for results new arrays, or donated ones when that is safe."""
 
 import ctypes
-import functools
 import math
 import mmap
 from collections.abc import Callable
 
-from unifops.buffers import Buffer
+from unifops.buffers import writable_beside
 from unifops.cpu.frames import ITEM_SIZE_BITS, KINDS, View
 from unifops.cpu.tape import recording
 from unifops.plugin import Array, Call, HostBridge
@@ -47,14 +46,7 @@ def reclaimed(host: HostBridge, donated: Array | None, *inputs: Array | None) ->
     """What was donated, ready to be written, unless that would change its other elements or the inputs too."""
     if donated is None or any(each is donated for each in inputs) or (donated := host.reclaim(donated)) is None:
         return None
-    buffer = host.buffer(donated)
-    low, high = extent(buffer)
-    for array in inputs:
-        if array is not None:
-            start, end = extent(host.buffer(array))
-            if start < high and low < end:
-                return None
-    if _reach(*buffer[1:])[2]:
+    if not writable_beside(host.buffer(donated), (host.buffer(each) for each in inputs if each is not None)):
         return None
     if tape := recording.get():
         tape.donations.append(donated)
@@ -70,21 +62,3 @@ def merged(call: Call, array: Array, kept: int) -> View:
             return merged(call, call.framework.xp.reshape(array, (math.prod(shape[:-kept]), *shape[-kept:])), kept)
         count, step = count * size, stride if count == 1 else step
     return View(array, (address, dtype, (count, *shape[-kept:]), (step, *strides[-kept:]), unit))
-
-
-def extent(buffer: Buffer) -> tuple[int, int]:
-    """The first address of a buffer, and the one past its last."""
-    low, high, _ = _reach(*buffer[1:])
-    return buffer[0] + low, buffer[0] + high
-
-
-@functools.lru_cache(256)
-def _reach(dtype: str, shape: tuple[int, ...], strides: tuple[int, ...], unit: int) -> tuple[int, int, bool]:
-    """How far a layout reaches below and above its address, and whether its elements may share memory."""
-    low, high, overlaps = 0, KINDS[dtype] & ITEM_SIZE_BITS, False
-    for stride, size in sorted(zip(strides, shape, strict=True), key=lambda axis: abs(axis[0])):
-        if size > 1:
-            overlaps = overlaps or abs(stride * unit) < high - low
-            span = stride * unit * (size - 1)
-            low, high = low + min(span, 0), high + max(span, 0)
-    return low, high, overlaps

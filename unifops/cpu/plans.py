@@ -8,9 +8,10 @@ from typing import Any
 
 import numpy as np
 
+from unifops.buffers import extent
 from unifops.cpu.frames import Table, View, words
 from unifops.cpu.launch import out_of_memory, starter
-from unifops.cpu.memory import allocator, extent
+from unifops.cpu.memory import allocator
 from unifops.cpu.tape import Launch, Tape
 from unifops.kv_cache import KVCache
 from unifops.padding import Tokens

@@ -1,0 +1,1 @@
+"""The Triton kernels. Each file opens with its method."""
