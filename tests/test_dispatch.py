@@ -24,7 +24,8 @@ def test_the_public_names_are_listed():
 
 @pytest.mark.parametrize("op", unifops.OPS)
 def test_every_op_prefers_its_kernel(framework, op):
-    assert [each.name for each in unifops.implementations(op, framework)] == ["cpu", "reference"]
+    on_cpu = [each.name for each in unifops.implementations(op, framework) if not each.unavailable("cpu")]
+    assert on_cpu == ["cpu", "reference"]
 
 
 def test_an_explanation_accounts_for_every_candidate():

@@ -24,9 +24,8 @@ def locate(tokens, sequence, start, ranks, real):
     if tokens.packed is not None:
         return 0, start + ranks
     elif tokens.order is not None:
-        return sequence, tl.load(tokens.order + start + ranks, real, other=0) - tl.cast(
-            sequence, tl.int64
-        ) * tokens.time
+        positions = tl.load(tokens.order + start + ranks, real, other=0)
+        return sequence, positions - tl.cast(sequence, tl.int64) * tokens.time
     else:
         return sequence, ranks
 
