@@ -152,3 +152,18 @@ class RopeAttention(NamedTuple):
     scoring: Scoring
     tokens: Tokens
     donate: bool
+
+
+RECORDS: dict[str, type] = {
+    "causal_conv1d": Conv,
+    "gated_delta": Delta,
+    "fp8_quantize": Quantize,
+    "fp8_dequantize": Dequantize,
+    "fp8_linear": Linear,
+    "fp8_fake_quantize": Quantize,
+    "apply_rope": ApplyRope,
+    "attention": Attention,
+    "rope_attention": RopeAttention,
+    "linear": WideLinear,
+    "rms_norm": Norm,
+}

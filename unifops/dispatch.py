@@ -6,8 +6,8 @@ from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from unifops.gradients import differentiated
-from unifops.plugin import Call, Implementation
+from unifops.gradients import derivative
+from unifops.plugin import Array, Call, Derivative, Implementation
 from unifops.registry import implementation_names, implementations
 
 
@@ -98,20 +98,33 @@ def explain() -> Iterator[Report]:
 
 def dispatch(call: Call, arguments: Any) -> Any:
     """Run the preferred implementation that accepts the call. Its failure is the call's failure."""
+    if call.traced and call.framework.stages(call):
+        return call.framework.stage(call, arguments)
+    chosen = _preferred(call, arguments)
+    if not (call.needs_grad and chosen.backward):
+        return chosen.run(call, arguments)
+    functions, arrays = derivative(chosen, _reference(call), call, arguments)
+    outputs = call.framework.attach(functions, list(arrays.values()))
+    return outputs if len(outputs) > 1 else outputs[0]
+
+
+def derivative_of(call: Call, arguments: Any) -> tuple[Derivative, dict[str, Array]]:
+    """For the backward pass of a call that was staged."""
+    return derivative(_preferred(call, arguments), _reference(call), call, arguments)
+
+
+def _reference(call: Call) -> Implementation:
+    return next(each for each in implementations(call.op, call.framework) if each.name == "reference")
+
+
+def _preferred(call: Call, arguments: Any) -> Implementation:
     candidates = implementations(call.op, call.framework)
     scope = _scope.get() if _open_scopes or not call.traced else _UNSCOPED
     if scope is _UNSCOPED:
         for candidate in candidates:
             if (candidate.declines(call, arguments) or candidate.held_back(call, arguments)) is None:
-                return _run(candidate, call, arguments)
-    return _run(_choose(call, arguments, candidates, scope), call, arguments)
-
-
-def _run(chosen: Implementation, call: Call, arguments: Any) -> Any:
-    if not (call.needs_grad and chosen.backward):
-        return chosen.run(call, arguments)
-    reference = next(each for each in implementations(call.op, call.framework) if each.name == "reference")
-    return differentiated(chosen, reference, call, arguments)
+                return candidate
+    return _choose(call, arguments, candidates, scope)
 
 
 def _choose(call: Call, arguments: Any, candidates: tuple[Implementation, ...], scope: _Scope) -> Implementation:

@@ -8,12 +8,13 @@ import numpy as np
 from unifops.plugin import Array, Call, Derivative, Implementation
 
 
-def differentiated(chosen: Implementation, reference: Implementation, call: Call, arguments: Any) -> Any:
-    """Run `chosen` for a call that needs gradients. The backward pass is given the arguments, and nothing else."""
+def derivative(
+    chosen: Implementation, reference: Implementation, call: Call, arguments: Any
+) -> tuple[Derivative, dict[str, Array]]:
+    """A call as functions of its arrays, and those by name. The backward pass is given them and nothing else."""
     leaves = dict(_leaves(arguments))
     given = {path: leaf for path, leaf in leaves.items() if call.framework.owns(type(leaf))}
-    paths, backward = list(given), chosen.backward
-    assert backward is not None
+    paths, backward = list(given), chosen.backward or (lambda *unused: {})
     # Only the framework may hold the arrays, or checkpointing could not free them. Indices are the caller's to reuse.
     kept = {path: leaf.copy() for path, leaf in leaves.items() if isinstance(leaf, np.ndarray)}
     blank = _replaced(arguments, kept | dict.fromkeys(paths) | {"donate": False})
@@ -36,9 +37,7 @@ def differentiated(chosen: Implementation, reference: Implementation, call: Call
         found = backward(*filled(arrays, False), tuple(cotangents), frozenset(paths[at] for at in wanted))
         return {at: found[paths[at]] for at in wanted if paths[at] in found}
 
-    derivative = Derivative(results(chosen.run, False), pull_back, results(reference.run, True))
-    outputs = call.framework.attach(derivative, list(given.values()))
-    return outputs if len(outputs) > 1 else outputs[0]
+    return Derivative(results(chosen.run, False), pull_back, results(reference.run, True)), given
 
 
 def _is_record(value: object) -> bool:

@@ -200,6 +200,13 @@ class Framework(ABC):
         """`derivative.forward(arrays)`, with results that the framework can differentiate."""
         raise NotImplementedError
 
+    def stages(self, call: "Call") -> bool:
+        """Whether a traced call goes into the graph whole, to be dispatched each time that the graph runs."""
+        return False
+
+    def stage(self, call: "Call", arguments: Any) -> Any:
+        raise NotImplementedError
+
     def traces_python(self) -> bool:
         """Whether Python itself is being traced, so that even lists and NumPy arrays have no values."""
         return False

@@ -10,12 +10,13 @@ from typing import Any
 
 from unifops.forking import hold_across_fork
 from unifops.plugin import OPS, Framework, Implementation
+from unifops.tracing import untraced
 
 _loading = hold_across_fork(threading.RLock())
 _by_module: dict[str, Framework] = {}
 _broken: dict[str, dict[str, Exception]] = {"frameworks": {}, "implementations": {}}
-_by_type: dict[type, Framework] = {}
-_ranked: dict[tuple[str, str, type], tuple[Implementation, ...]] = {}
+_by_type: dict[type, str] = {}
+_ranked: dict[tuple[str, int], dict[str, tuple[Implementation, ...]]] = {}
 
 
 @functools.cache
@@ -34,9 +35,9 @@ def load_framework(module: str) -> Framework:
         return _by_module[module]
 
 
-def _plugins(wanted: Callable[[str], object]) -> list[Framework]:
+def _plugins(wanted: Callable[[str], object]) -> dict[str, Framework]:
     modules = (each for each in entry_points("frameworks") if each in _by_module or wanted(each))
-    return [framework for module in modules if (framework := _try("frameworks", module, load_framework))]
+    return {module: framework for module in modules if (framework := _try("frameworks", module, load_framework))}
 
 
 def _try(group: str, name: str, load: Callable[[str], Any]) -> Any:
@@ -52,20 +53,24 @@ def _try(group: str, name: str, load: Callable[[str], Any]) -> Any:
 
 def frameworks() -> dict[str, Framework]:
     """Every installed framework that has a plugin, by name. This imports them all."""
-    return {framework.name: framework for framework in _plugins(find_spec)}
+    return {framework.name: framework for framework in _plugins(find_spec).values()}
 
 
 def imported_frameworks() -> list[Framework]:
-    return _plugins(sys.modules.get)
+    return list(_plugins(sys.modules.get).values())
 
 
 def framework_of(value: object) -> Framework | None:
     """The framework whose array this is. Only frameworks that the program has imported are considered."""
-    cls = type(value)
+    module = module_of(type(value))
+    return _by_module[module] if module else getattr(value, "unifops_framework", None)  # which a `Symbol` has
+
+
+@untraced
+def module_of(cls: type) -> str | None:
+    """The module whose plugin owns a class of arrays."""
     if cls not in _by_type:
-        if stand_in := getattr(value, "unifops_framework", None):  # a `Symbol` belongs to the graph that it is in
-            return stand_in  # type: ignore[no-any-return]
-        owners = [framework for framework in imported_frameworks() if framework.owns(cls)]
+        owners = [module for module, framework in _plugins(sys.modules.get).items() if framework.owns(cls)]
         if not owners:
             return None
         _by_type[cls] = owners[0]
@@ -87,13 +92,19 @@ def broken_implementations() -> dict[str, Exception]:
 
 def implementations(op: str, framework: Framework) -> tuple[Implementation, ...]:
     """The implementations of `op` that serve `framework`, the preferred one first."""
-    key = op, framework.name, type(framework)  # a stand-in has the same name
+    if op not in OPS:
+        raise ValueError(f"implementations: op must be one of {', '.join(OPS)}, got {op!r}")
+    return _ranked[_rank(framework)][op]
+
+
+@untraced
+def _rank(framework: Framework) -> tuple[str, int]:
+    key = framework.name, id(type(framework))  # a stand-in has the same name
     if key not in _ranked:
-        if op not in OPS:
-            raise ValueError(f"implementations: op must be one of {', '.join(OPS)}, got {op!r}")
-        found = [each for each in (*framework.overrides, *_registered()) if each.op == op and each.serves(framework)]
-        _ranked[key] = tuple(sorted(found, key=lambda each: -each.priority))
-    return _ranked[key]
+        found = [each for each in (*framework.overrides, *_registered()) if each.serves(framework)]
+        found.sort(key=lambda each: -each.priority)
+        _ranked[key] = {op: tuple(each for each in found if each.op == op) for op in OPS}
+    return key
 
 
 def implementation_names() -> list[str]:

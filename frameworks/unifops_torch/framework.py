@@ -13,7 +13,7 @@ from torch.utils import _pytree, checkpoint
 from unifops import KVCache, RopeTable
 from unifops.plugin import Call, Derivative, Framework, HostArray
 from unifops_numpy import CARRIERS, numpy_dtype
-from unifops_torch import autograd, cuda, exporting, namespace, sharding
+from unifops_torch import autograd, cuda, exporting, namespace, operators, sharding
 from unifops_torch.host import PLAIN, TORCH_DTYPES, TorchHost, transformed
 
 for record in (KVCache, RopeTable):
@@ -96,6 +96,15 @@ class Torch(Framework):
     def attach(self, derivative: Derivative, arrays: Sequence[torch.Tensor]) -> tuple[torch.Tensor, ...]:
         results: tuple[torch.Tensor, ...] = autograd.Kernel.apply(derivative, *arrays)  # type: ignore[no-untyped-call]
         return results
+
+    def stages(self, call: Call) -> bool:
+        if not torch.compiler.is_dynamo_compiling() or torch.compiler.is_exporting() or type(call.like) not in PLAIN:
+            return False
+        # torch.func and forward mode need ops that they have rules for.
+        return not torch._C._are_functorch_transforms_active() and forward_ad._current_level < 0
+
+    def stage(self, call: Call, arguments: Any) -> Any:
+        return operators.staged(call, arguments)
 
     def traces_python(self) -> bool:
         return torch.compiler.is_dynamo_compiling()

@@ -20,8 +20,9 @@ from unifops.dispatch import current_scope, explain
 from unifops.entry import Parameters, Result, through_framework
 from unifops.kv_cache import KVCache
 from unifops.plugin import INTEGERS, Array, Framework, HostBridge
-from unifops.registry import framework_of
+from unifops.registry import load_framework, module_of
 from unifops.rotary import Rope, RopeTable
+from unifops.tracing import untraced
 
 _MOST_KEYS = 512  # per op
 _LONGEST_KEY = 512
@@ -89,14 +90,19 @@ def _read_indices(values: Any, key: list[Any]) -> bool:
     return True
 
 
-_keyers: dict[type, _Keyer] = {}
+_keyers: dict[str | None, _Keyer | None] = {None: None}
+_modules: dict[type, str] = {}
 
 
-def _keyer_of(first: object) -> _Keyer | None:
-    framework = framework_of(first)
-    if framework is None or framework.host is None:
-        return None
-    return _keyers.setdefault(type(first), _Keyer(type(first), framework, framework.host))
+@untraced
+def _module_with_keyer(cls: type) -> str | None:
+    if cls not in _modules:
+        if (module := module_of(cls)) is None:
+            return None
+        framework = load_framework(module)
+        _keyers.setdefault(module, framework.host and _Keyer(cls, framework, framework.host))
+        _modules[cls] = module
+    return _modules[cls]
 
 
 def replayable(function: Callable[Parameters, Result]) -> Callable[Parameters, Result]:
@@ -106,8 +112,7 @@ def replayable(function: Callable[Parameters, Result]) -> Callable[Parameters, R
 
     @functools.wraps(op)
     def call(*args: Parameters.args, **kwargs: Parameters.kwargs) -> Result:
-        first = args[0] if args else kwargs.get(first_name)
-        keyer = _keyers.get(type(first)) or _keyer_of(first)
+        keyer = _keyers[_module_with_keyer(type(args[0] if args else kwargs.get(first_name)))]
         if keyer is None or (mode := keyer.host.mode()) is None:
             return op(*args, **kwargs)
         choice, reports = current_scope()

@@ -1,7 +1,10 @@
 """Descriptions of a rotary position embedding: by its parameters, or by ready angles."""
 
 import copy
-from collections.abc import Mapping
+import functools
+import json
+from collections.abc import Iterable, Mapping
+from numbers import Real
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,6 +13,7 @@ from unifops.checks import Checker
 from unifops.plugin import Array
 from unifops.rotary.config import read_config
 from unifops.rotary.spectrum import Spectrum, read_scaling
+from unifops.tracing import untraced
 
 MAX_DIM = 1 << 16
 
@@ -23,6 +27,7 @@ class Rope:
         interleaved: Pair adjacent channels, instead of channel i with channel `i + dim / 2`.
         scaling: transformers' `rope_parameters`: linear, dynamic, llama3, yarn, longrope or proportional,
             and `mrope_section`.
+        json: Those four as text, which is how a compiled graph holds them.
     """
 
     # Not a dataclass, which tracers take apart and rebuild field by field.
@@ -31,21 +36,16 @@ class Rope:
     interleaved: bool
     scaling: Mapping[str, Any] | None
     spectrum: Spectrum
-    _identity: tuple[Any, ...] = ()  # a tracer may hash a Rope before it is built
+    json: str
+    _identity = ""  # a tracer may hash a Rope before it is built
 
     def __init__(
         self, dim: int, base: float = 10000.0, interleaved: bool = False, scaling: Mapping[str, Any] | None = None
     ) -> None:
-        check = Checker("Rope")
-        dim, base = check.integer("dim", dim, 2, MAX_DIM), check.number("base", base, positive=True)
-        if dim % 2:
-            raise check.wrong_value("dim", "even", dim)
-        if not isinstance(scaling, Mapping | None):
-            raise check.wrong_type("scaling", "a dict like transformers' rope_parameters", type(scaling).__name__)
-        interleaved, spectrum = check.flag("interleaved", interleaved), read_scaling(dim, base, scaling or {})
-        identity = interleaved, *(part.tobytes() if isinstance(part, np.ndarray) else part for part in spectrum)
+        dim, base, interleaved, text, identity, parts = _checked(dim, base, interleaved, scaling)
+        spectrum = Spectrum._make(np.array(part) if isinstance(part, tuple) else part for part in parts)
         scaling = None if scaling is None else copy.deepcopy(dict(scaling))
-        vars(self).update(dim=dim, base=base, interleaved=interleaved, scaling=scaling)
+        vars(self).update(dim=dim, base=base, interleaved=interleaved, scaling=scaling, json=text)
         vars(self).update(spectrum=spectrum, _identity=identity)
 
     def __setattr__(self, name: str, value: object) -> None:
@@ -72,6 +72,34 @@ class Rope:
         """
         dim, base, adjacent, scaling = read_config(config, layer_type)
         return cls(dim, base, adjacent if interleaved is None else interleaved, scaling)
+
+    @staticmethod
+    @functools.lru_cache(64)
+    def from_json(text: str) -> "Rope":
+        """The inverse of the attribute `json`."""
+        return Rope(*json.loads(text))
+
+
+@untraced
+def _checked(dim: int, base: float, interleaved: bool, scaling: Mapping[str, Any] | None) -> tuple[Any, ...]:
+    """A rope's parameters, JSON, identity and spectrum, all as literals, so that compiled code can make a `Rope`."""
+    check = Checker("Rope")
+    dim, base = check.integer("dim", dim, 2, MAX_DIM), check.number("base", base, positive=True)
+    if dim % 2:
+        raise check.wrong_value("dim", "even", dim)
+    if not isinstance(scaling, Mapping | None):
+        raise check.wrong_type("scaling", "a dict like transformers' rope_parameters", type(scaling).__name__)
+    interleaved, spectrum = check.flag("interleaved", interleaved), read_scaling(dim, base, scaling or {})
+    text = json.dumps([dim, base, interleaved, scaling and dict(scaling)], default=_plain)
+    parts = tuple(tuple(part.tolist()) if isinstance(part, np.ndarray) else part for part in spectrum)
+    return dim, base, interleaved, text, repr((interleaved, *parts)), parts
+
+
+def _plain(value: Any) -> Any:
+    """NumPy's arrays and numbers, and the other sequences and reals that the checks let through."""
+    if hasattr(value, "tolist"):
+        return value.tolist()
+    return list(value) if isinstance(value, Iterable) else float(value) if isinstance(value, Real) else bool(value)
 
 
 class RopeTable(NamedTuple):
