@@ -44,7 +44,7 @@ def rope_attention(arrays: Arrays, args: RopeAttention) -> tuple[Array, Array, A
     k, v = keys[:, :, : past.filled, :], values[:, :, : past.filled, :]
     if start is not None and slicing.suits_together(sequences, past.filled):
         return slicing.together(arrays, q, k, v, args.scoring), keys, values
-    if on_host(past.lengths) and slicing.suits_one_by_one(sequences, past.lengths):
+    if on_host(past.lengths) and not past.may_overflow and slicing.suits_one_by_one(sequences, past.lengths):
         totals = enumerate((past.lengths + args.tokens.counts()).tolist())
         own = ((k[row : row + 1, :, :total, :], v[row : row + 1, :, :total, :]) for row, total in totals)
         return slicing.one_by_one(sequences, q, own, args.scoring), keys, values
