@@ -41,19 +41,22 @@ def test_conforms(monkeypatch, name, implementation, filters):
 ROUTES = [("jax", "cpu"), ("jax", "reference"), ("onnx", "reference"), ("onnx", "fused"), ("mlx", "reference")]
 
 
+@pytest.mark.parametrize("second", [1, 3])
 @pytest.mark.parametrize(("name", "implementation"), ROUTES)
-def test_tokens_that_overflow_a_fixed_cache_give_nan(name, implementation):
+def test_tokens_that_overflow_a_fixed_cache_give_nan(name, implementation, second):
     framework = unifops.frameworks()[name]
     q, held, lengths = map(
-        framework.from_numpy, (np.ones((2, 2, 1, 8), "f4"), np.ones((2, 1, 4, 8), "f4"), np.array([3, 1]))
+        framework.from_numpy, (np.ones((2, 2, 1, 8), "f4"), np.ones((2, 1, 4, 8), "f4"), np.array([3, second]))
     )
     with unifops.use(implementation):
         attend = traced(unifops.rope_attention, framework)
         out, cache = attend(
             q=q, k=q, v=q, rope=None, cache=unifops.KVCache(held, held, lengths), grow=False, donate=True
         )
-    np.testing.assert_allclose(framework.to_numpy(out)[:, :, 0, 0], [[1, np.nan], [1, 1]], rtol=1e-6)
-    assert (framework.to_numpy(cache.lengths).tolist(), cache.keys.shape) == ([4, 3], (2, 1, 4, 8))
+    np.testing.assert_allclose(
+        framework.to_numpy(out)[:, :, 0, 0], [[1, np.nan], [1, 1 if second == 1 else np.nan]], rtol=1e-6
+    )
+    assert (framework.to_numpy(cache.lengths).tolist(), cache.keys.shape) == ([4, min(second + 2, 4)], (2, 1, 4, 8))
 
 
 @pytest.mark.parametrize(("name", "implementation"), ROUTES[:3])
