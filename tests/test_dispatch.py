@@ -32,13 +32,13 @@ def test_an_explanation_accounts_for_every_candidate():
     with unifops.explain() as report:
         for _ in range(4):
             conv()
-        unifops.causal_conv1d(torch.ones(1, 2, 3), torch.ones(3, 4, requires_grad=True))
+        unifops.causal_conv1d(torch.ones(1, 2, 3).double(), torch.ones(3, 4, requires_grad=True))
     assert str(report).splitlines() == [
         "causal_conv1d on numpy, cpu, float32 (4 calls)",
         "  cpu        ran",
         "  reference  not needed: cpu is preferred",
-        "causal_conv1d on torch, cpu, float32, with gradients",
-        "  cpu        declined: has no backward pass",
+        "causal_conv1d on torch, cpu, float64, with gradients",
+        "  cpu        declined: sums in float32, and the input is float64",
         "  reference  ran",
     ]
 

@@ -6,11 +6,14 @@ The modules named after ops allocate results and launch. The kernels themselves 
 from collections.abc import Callable
 from typing import Any
 
-from unifops.cpu import attention, conv, delta, fp8, norm, rope
+from unifops.cpu import attention, backward, conv, delta, fp8, norm, rope
 from unifops.cpu.memory import bridge
 from unifops.plugin import Backward, Call, Framework, Implementation
 
-_BACKWARD: dict[str, Backward] = {}
+_BACKWARD: dict[str, Backward] = {
+    "causal_conv1d": backward.causal_conv1d,
+    "gated_delta": backward.gated_delta,
+}
 
 
 def _declines(call: Call, arguments: Any) -> str | None:

@@ -19,6 +19,8 @@ KERNELS = (
     "rope.apply_rope",
     "rope.append",
     "attention.attend",
+    "conv_backward.causal_conv1d",
+    "delta_backward.gated_delta",
 )
 
 _loading = hold_across_fork(threading.RLock())

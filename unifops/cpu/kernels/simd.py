@@ -176,6 +176,12 @@ def silu(x: Vec) -> Vec:
 
 
 @primitive
+def silu_and_slope(x: Vec) -> tuple[Vec, Vec]:
+    sigmoid = 1.0 / (1.0 + exp(0.0 - x))
+    return x * sigmoid, fma(x * sigmoid, 1.0 - sigmoid, sigmoid)
+
+
+@primitive
 def cos_and_sin(radians: Any, amplitude: Scalar) -> tuple[Vec, Vec]:
     """For the float64 angles at an address. All is float64 until the result, so large angles lose nothing."""
     turns, rounder = read(radians, F64, LANES) * (1 / math.tau), 1.5 * 2**52

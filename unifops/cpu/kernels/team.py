@@ -38,6 +38,7 @@ _LINE = CACHE_LINE // 8  # words; also the most phases that a kernel may have
 _STACK_SIZE = 1 << 15  # bytes of scratch on the stack, which spare a small call the allocator
 _RUNS_LEFT = 8  # a claim takes this part of what is left of a share
 _IEEE_MODE = 0x1F80  # XLA's threads flush subnormals, and a result must not depend on which thread made it
+_FLUSHING_MODE = _IEEE_MODE | 0x8040
 _WORTH_HUGE_PAGES = 1 << 20  # floats
 _PATIENCE = 400  # rounds of `relax` before a helper sleeps, about 0.2 ms
 
@@ -88,6 +89,12 @@ def ceil_div(count: int, size: int) -> int:
 @inline
 def thread_count(worker: Worker) -> int:
     return int(worker.job[_THREADS])
+
+
+@inline
+def flush_subnormals() -> None:
+    """For the rest of this kernel, whose products of tiny factors would otherwise be very slow on some processors."""
+    swap_float_mode(_FLUSHING_MODE)
 
 
 @routine

@@ -30,6 +30,7 @@ def multiply(
     vectors: int,
     add_product: Callable[[Vec, Vec, Vec], Vec] = fma,
     upcoming: Matrix | None = None,
+    left_step: int = 1,
 ) -> Tile:
     """In a primitive: `(rows, depth) @ (depth, vectors * LANES)`, for row-major operands.
 
@@ -41,7 +42,7 @@ def multiply(
             prefetch_line(upcoming.start + step * upcoming.pitch)
         rights = [load(right + (step * right_pitch + column * LANES)) for column in range(vectors)]
         for index, row_sums in enumerate(sums):
-            factor = constant(read(left + (index * left_pitch + step), F32), F32, LANES)
+            factor = constant(read(left + (index * left_pitch + step * left_step), F32), F32, LANES)
             for total, other in zip(row_sums, rights, strict=True):
                 total.set(add_product(other, factor, total.get()))
     return tuple(tuple(total.get() for total in row_sums) for row_sums in sums)

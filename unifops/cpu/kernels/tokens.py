@@ -42,6 +42,14 @@ def sequence_at(tokens: Tokens, number: int) -> Sequence:
     return Sequence(number, row, count, tokens.order + 8 * first if tokens.starts else 0, row * tokens.time)
 
 
+@routine
+def longest(tokens: Tokens) -> int:
+    most = 0
+    for number in range(tokens.sequences):
+        most = max(most, sequence_at(tokens, number).count)
+    return most
+
+
 @inline
 def time_of(sequence: Sequence, rank: int) -> int:
     """Where in its row the sequence's token number `rank` lies."""
