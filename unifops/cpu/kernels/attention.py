@@ -182,14 +182,14 @@ def _whole(tokens: Tokens, keys: Keys, rules: Rules, number: int, group: int, he
     queries, real = sequence_at(tokens, number), sequence_at(keys.tokens, number)
     if given(keys.lengths):
         real = Sequence(number, number, integer_at(row(keys.lengths), number) + queries.count, 0, 0)
-    first, _ = _span(queries, real, rules, 0)
+    first, _ = visible_span(queries, real, rules, 0)
     shortest = KEYS * min(max(keys.k.shape[1] // 2, 1), 4)  # fewer heads need more segments to fill a large machine
     segment = max(shortest, ceil_to(ceil_div(real.count - first, _MOST_SEGMENTS), KEYS))
     return Task(queries, real, 0, group, 0, queries.count * group, first, real.count, height, segment)
 
 
 @inline
-def _span(queries: Sequence, keys: Sequence, rules: Rules, rank: int) -> tuple[int, int]:
+def visible_span(queries: Sequence, keys: Sequence, rules: Rules, rank: int) -> tuple[int, int]:
     """The ranks of the keys that a query may see. The real queries are the last real keys."""
     last = max(keys.count - queries.count + rank + 1, 0) if rules.causal else keys.count
     return max(last - rules.window, 0) if rules.window else 0, last
@@ -215,8 +215,8 @@ def _part(whole: Task, rules: Rules, index: int) -> Task:
     elif rows > height:
         top = (_parts(whole) - 1 - part) * height  # the longest first, to leave short ones for the end
         rows = min(height, rows - top)
-        first, _ = _span(queries, keys, rules, top // group)
-        _, last = _span(queries, keys, rules, (top + rows - 1) // group)
+        first, _ = visible_span(queries, keys, rules, top // group)
+        _, last = visible_span(queries, keys, rules, (top + rows - 1) // group)
     return Task(queries, keys, head, group, top, rows, first, last, height, segment)
 
 
@@ -238,7 +238,7 @@ def _load_queries(space: Space, task: Task, q: Tensor, rules: Rules, angles: Ang
         rotate(query, turn)
         for at in range(0, 0 if paired else q.shape[3], LANES):
             store(query + at, load(query + at) * rules.scale)
-        space.spans[2 * index], space.spans[2 * index + 1] = _span(task.queries, task.keys, rules, rank)
+        space.spans[2 * index], space.spans[2 * index + 1] = visible_span(task.queries, task.keys, rules, rank)
 
 
 @routine
