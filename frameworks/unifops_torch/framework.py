@@ -43,7 +43,8 @@ class Torch(Framework):
     def describe(self, arrays: Sequence[torch.Tensor]) -> tuple[str, bool, bool]:
         device, requires_grad, traced = "cpu", False, transformed()
         for array in arrays:
-            if array.layout is not torch.strided:
+            # Dynamo takes only dense tensors, and forbids asking in a Function's backward pass.
+            if not (traced and torch.compiler.is_dynamo_compiling()) and array.layout is not torch.strided:
                 raise TypeError(f"unifops: tensors must be dense, got {array.layout}")
             if not array.is_cpu:
                 device = array.device.type
