@@ -5,6 +5,7 @@ dropped model is freed at once.
 """
 
 from collections.abc import Iterable, Mapping
+from types import MethodType
 from typing import TYPE_CHECKING, Any, ClassVar, SupportsIndex
 
 
@@ -20,7 +21,11 @@ class Graft:
 
     def __reduce_ex__(self, protocol: SupportsIndex) -> tuple[Any, ...]:
         """Pickle could not find the subclass by its name."""
-        return _blank, type(self).__bases__, *super().__reduce_ex__(2)[2:]
+        return _blank, _parts(type(self)), *super().__reduce_ex__(2)[2:]
+
+
+class Overlay(Graft):
+    """Goes in front of whichever class a layer has, grafted or not, and stays there while `move` changes that class."""
 
 
 _subclasses: dict[tuple[type, type], Any] = {}
@@ -32,14 +37,47 @@ def _subclass(graft: type[Graft], stock: type) -> Any:
     return _subclasses[bases]
 
 
-def _blank(graft: type[Graft], stock: type) -> object:
-    cls = _subclass(graft, stock)
+def _parts(cls: type[Any]) -> tuple[type, ...]:
+    """The grafts that make up a class, outermost first, and then the stock class."""
+    return (cls,) if _beneath(cls, Graft) is cls else (cls.__bases__[0], *_parts(cls.stock))
+
+
+def _blank(*parts: Any) -> object:
+    *grafts, cls = parts
+    for graft in reversed(grafts):
+        cls = _subclass(graft, cls)
     return cls.__new__(cls)
 
 
+def _beneath(cls: type[Any], kind: type[Graft]) -> type[Any]:
+    return cls.stock if issubclass(cls, kind) and "stock" in vars(cls) else cls
+
+
 def stock_class(layer: object) -> type[Any]:
-    cls: type[Any] = type(layer)
-    return cls.stock if issubclass(cls, Graft) and "stock" in vars(cls) else cls
+    return _beneath(_beneath(type(layer), Overlay), Graft)
+
+
+def move(layer: object, cls: type[Any]) -> None:
+    """Give a layer another class, beneath its overlay if it has one."""
+    covered = _beneath(type(layer), Overlay) is not type(layer)
+    _become(layer, _subclass(type(layer).__bases__[0], cls) if covered else cls)
+
+
+def set_overlay(layer: object, overlay: type[Overlay] | None) -> None:
+    cls = _beneath(type(layer), Overlay)
+    _become(layer, cls if overlay is None or issubclass(cls, overlay) else _subclass(overlay, cls))
+
+
+def bound_forwards(layer: Any) -> list[str]:
+    """The attributes in which accelerate and kernels keep a layer's `forward`, already bound."""
+    forward = MethodType(type(layer).forward, layer)
+    return [name for name in ("forward", "_old_forward") if vars(layer).get(name) == forward]
+
+
+def _become(layer: object, cls: type[Any]) -> None:
+    for name in bound_forwards(layer):
+        setattr(layer, name, MethodType(cls.forward, layer))
+    layer.__class__ = cls
 
 
 def full_name(cls: type) -> str:

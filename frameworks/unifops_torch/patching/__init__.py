@@ -5,12 +5,10 @@ transformers.
 """
 
 import inspect
-from types import MethodType
-from typing import Any
 
 from torch import nn
 
-from unifops.grafts import full_name, matches, stock_class
+from unifops.grafts import full_name, matches, move, stock_class
 from unifops_torch.patching.batch import announce_batch
 from unifops_torch.patching.families import DECODERS, FAMILIES, MIXERS, TOKENWISE
 
@@ -24,7 +22,7 @@ def patch(model: nn.Module) -> None:
             raise ValueError(f"patch: needs transformers 5.27 or later, whose {stock.__name__} takes `cache`")
     unpatch(model)
     for module, cls in mixers + matches(model.modules(), TOKENWISE):
-        _move(module, cls)
+        move(module, cls)
     for module in model.modules():
         if not DECODERS.isdisjoint(map(full_name, type(module).__mro__)):
             module.register_forward_pre_hook(announce_batch, with_kwargs=True)
@@ -33,14 +31,7 @@ def patch(model: nn.Module) -> None:
 def unpatch(model: nn.Module) -> None:
     for module in model.modules():
         if (stock := stock_class(module)) is not type(module):
-            _move(module, stock)
+            move(module, stock)
         # Found by value, since a handle would not follow the model into a copy.
         for key in [key for key, hook in module._forward_pre_hooks.items() if hook is announce_batch]:
             del module._forward_pre_hooks[key], module._forward_pre_hooks_with_kwargs[key]
-
-
-def _move(module: nn.Module, cls: type[Any]) -> None:
-    for name in ("forward", "_old_forward"):  # where accelerate and kernels keep the method, already bound
-        if vars(module).get(name) == MethodType(type(module).forward, module):
-            setattr(module, name, MethodType(cls.forward, module))
-    module.__class__ = cls
