@@ -13,6 +13,13 @@ from unifops.plugin import Backward, Call, Framework, Implementation
 _BACKWARD: dict[str, Backward] = {
     "causal_conv1d": backward.causal_conv1d,
     "gated_delta": backward.gated_delta,
+    "fp8_linear": backward.fp8_linear,
+    "fp8_fake_quantize": backward.fake_quantize,
+    "apply_rope": backward.apply_rope,
+    "attention": backward.attention,
+    "rope_attention": backward.rope_attention,
+    "linear": backward.linear,
+    "rms_norm": backward.rms_norm,
 }
 
 

@@ -2,7 +2,7 @@ import math
 from typing import Any
 
 from unifops.arguments import Dequantize, Linear, Quantize, Quantized, WideLinear
-from unifops.cpu.frames import KINDS
+from unifops.cpu.frames import KINDS, View
 from unifops.cpu.launch import launch
 from unifops.cpu.memory import bridge, empty, merged
 from unifops.plugin import Array, Call
@@ -38,24 +38,29 @@ def fake_quantize(call: Call, args: Quantize) -> Array:
 
 def fp8_linear(call: Call, args: Linear) -> Array:
     x, weight, bias = args
-    return _multiply(call, x, weight.codes, (merged(call, weight.scales, 2), *_coding(weight)), bias)
+    return _project(call, x, weight.codes, bias, (merged(call, weight.scales, 2), *_coding(weight)))
 
 
 def linear(call: Call, args: WideLinear) -> Array:
-    x, weight, bias = args
-    one_block = (max(size, 1) for size in weight.shape)
-    return _multiply(call, x, weight, (None, *one_block, KINDS[call.framework.dtype_names[weight.dtype]]), bias)
+    return _project(call, *args, None)
 
 
-def _multiply(call: Call, x: Array, weight: Array, coding: tuple[Any, ...], bias: Array | None) -> Array:
-    (outputs, inputs), tokens = weight.shape, math.prod(x.shape[:-1])
-    out = empty(call, (*x.shape[:-1], outputs), call.dtype)
-    operands = merged(call, x, 1), merged(call, weight, 2), *coding, bias, merged(call, out, 1)
+def _project(call: Call, x: Array, weight: Array, bias: Array | None, coding: tuple[Any, ...] | None) -> Array:
+    out = empty(call, (*x.shape[:-1], weight.shape[0]), call.dtype)
+    multiply(call, merged(call, out, 1), merged(call, x, 1), merged(call, weight, 2), bias, coding)
+    return out
+
+
+def multiply(
+    call: Call, out: View, x: View, weight: View, bias: Array | None = None, coding: tuple[Any, ...] | None = None
+) -> None:
+    """`out = x @ weight.T + bias`, for a stack of one weight. An FP8 one has a `coding`: scales, block and format."""
+    (_, dtype, (_, outputs, inputs), *_), tokens = weight.buffer, x.buffer[2][0]
+    operands = x, weight, *(coding or (None, max(outputs, 1), max(inputs, 1), KINDS[dtype])), bias, out
     most = min(max(_MOST_SHARED // max(inputs, 1) // _FEWEST_TOKENS, 1) * _FEWEST_TOKENS, _MOST_TOKENS)
     for first in range(0, tokens, most):
         count = min(most, tokens - first)
         launch("linear.linear", bridge(call), (count + 6) * outputs * inputs // 200, *operands, first, count)
-    return out
 
 
 def _coding(record: Quantize | Quantized) -> tuple[int, int, int]:

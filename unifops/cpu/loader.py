@@ -21,6 +21,9 @@ KERNELS = (
     "attention.attend",
     "conv_backward.causal_conv1d",
     "delta_backward.gated_delta",
+    "norm_backward.rms_norm",
+    "rope_backward.apply_rope",
+    "attention_backward.attend",
 )
 
 _loading = hold_across_fork(threading.RLock())
