@@ -49,7 +49,8 @@ class Attention(Layer):
         """Where our op would take its reference, torch's fused attention is faster. Nor do we return the weights."""
         drops = self.training and vars(self).get("attention_dropout")
         shows = kwargs.get("output_attentions", self.config.output_attentions)
-        return x.is_cpu and x.dtype != torch.float64 and not (drops or shows or self.needs_grad(x, mask))
+        learns_mask = isinstance(mask, Tensor) and mask.requires_grad and torch.is_grad_enabled()
+        return x.is_cpu and x.dtype != torch.float64 and not (drops or shows or learns_mask)
 
     def project(self, x: Tensor, angles: Any, cache: Any) -> Heads:
         raise NotImplementedError

@@ -30,17 +30,13 @@ class Recurrent(Layer):
         batch = unifops_batch
         if batch is None and not transformed() and _DECODERS_KEYWORDS.isdisjoint(kwargs):  # it is called on its own
             batch = Batch(None if attention_mask is None else attention_mask.bool())
-        if batch is None or not (batch.misread or self.is_faster(hidden_states)):
+        if batch is None or not (batch.misread or hidden_states.is_cpu):  # other devices may have fused kernels
             given = {"cache": cache} if cache is not None else {}
             return self.stock.forward(self, hidden_states, attention_mask=attention_mask, **given, **kwargs)
         batch = batch.to(hidden_states.device)
         if batch.real is not None and torch.is_grad_enabled():  # NaN there would reach the weights' gradients
             hidden_states = hidden_states.where(batch.real[..., None], 0)
         return self.mix(hidden_states, cache, batch)
-
-    def is_faster(self, x: Tensor) -> bool:
-        """The reference, which gradients take, gains only by its chunks. Other devices may have fused kernels."""
-        return x.is_cpu and (x.shape[1] > 1 or not self.needs_grad(x))
 
     def mix(self, x: Tensor, cache: Any, batch: Batch) -> Any:
         raise NotImplementedError

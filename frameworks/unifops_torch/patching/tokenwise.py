@@ -24,38 +24,13 @@ _MULTIPLIES = {
 _FEW_TOKENS = 16  # up to here memory is the limit, which torch falls well short of
 
 
-class _Product(torch.autograd.Function):
-    """Unlike widening under autograd, this keeps no float32 copy of the weights."""
-
-    @staticmethod
-    def forward(context: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Any:
-        context.save_for_backward(x, weight)
-        return unifops.linear(x, weight, bias)
-
-    @staticmethod
-    def backward(context: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        (x, weight), (for_x, for_weight, for_bias) = context.saved_tensors, context.needs_input_grad
-        x, flat = x.reshape(-1, x.shape[-1]), gradient.reshape(-1, gradient.shape[-1])
-        return (
-            _differentiable(gradient, weight.mT, None) if for_x else None,
-            _differentiable(flat.mT, x.mT, None) if for_weight else None,
-            flat.sum(0) if for_bias else None,
-        )
-
-
-_differentiable: Any = _Product.apply
-
-
 class Linear(Layer):
     def forward(self, input: Tensor) -> Any:
         weight, bias = self.weight, self.bias
         if input.dtype == weight.dtype and weight.dtype in _MULTIPLIES and in_memory(input, weight):
-            native = _MULTIPLIES[weight.dtype]
-            if not self.needs_grad(input):
-                if not native or input.numel() <= _FEW_TOKENS * self.in_features:
-                    return unifops.linear(input, weight, bias)
-            elif not native:
-                return _differentiable(input, weight, bias)
+            few = input.numel() <= _FEW_TOKENS * self.in_features
+            if not _MULTIPLIES[weight.dtype] or (few and not self.needs_grad(input)):
+                return unifops.linear(input, weight, bias)
         return functional.linear(input, weight, bias)
 
 
@@ -65,7 +40,7 @@ class Norm(Layer):
     def forward(self, *inputs: Any, **kwargs: Any) -> Any:
         weight, eps = self.weight, vars(self).get("eps", vars(self).get("variance_epsilon", 0.0))
         plain = eps and not kwargs and in_memory(*inputs, weight) and vars(self).get("activation", "silu") == "silu"
-        if not plain or inputs[0].dtype != weight.dtype or weight.dtype == torch.float64 or self.needs_grad(*inputs):
+        if not plain or inputs[0].dtype != weight.dtype or weight.dtype == torch.float64:
             return self.stock.forward(self, *inputs, **kwargs)
         gate = inputs[1] if inputs[1:] else None
         return unifops.rms_norm(inputs[0], weight, gate=gate, offset=self.offset, eps=eps)
