@@ -100,7 +100,7 @@ def _module_with_keyer(cls: type) -> str | None:
         if (module := module_of(cls)) is None:
             return None
         framework = load_framework(module)
-        _keyers.setdefault(module, framework.host and _Keyer(cls, framework, framework.host))
+        _keyers.setdefault(module, _Keyer(cls, framework, framework.host) if framework.host else None)
         _modules[cls] = module
     return _modules[cls]
 
