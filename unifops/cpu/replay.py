@@ -26,7 +26,7 @@ from unifops.tracing import untraced
 
 _MOST_KEYS = 512  # per op
 _LONGEST_KEY = 512
-_MOST_INDICES = 1024
+_FEW_INDICES, _MOST_INDICES = 128, 1024  # a few are quicker to list than to convert
 _SEEN_ONCE, _UNREPEATABLE = "seen once", "unrepeatable"
 _CONTAINERS = {tuple, list, RopeTable}
 
@@ -51,7 +51,7 @@ class _Keyer:
                     return False
                 key.append(layout)
                 arrays.append(value)
-                if layout[0] in index_dtypes and not _read_indices(value, key):
+                if layout[0] in index_dtypes and not self._read_indices(value, key):
                     return False
             elif cls in self._constants:
                 key += cls, value
@@ -67,7 +67,7 @@ class _Keyer:
                 return False
             elif isinstance(value, np.dtype):  # each has a class of its own
                 key += cls, value
-            elif not (cls is np.ndarray and value.dtype.kind in "biu" and _read_indices(value, key)):
+            elif not (cls is np.ndarray and value.dtype.kind in "biu" and self._read_indices(value, key)):
                 return False
         return True
 
@@ -82,12 +82,15 @@ class _Keyer:
         key += KVCache, layout, max(lengths, default=0).bit_length()
         return keys, values, offsets
 
-
-def _read_indices(values: Any, key: list[Any]) -> bool:
-    if math.prod(values.shape) > _MOST_INDICES:
-        return False
-    key += values.dtype, *values.shape, marshal.dumps(values.tolist())
-    return True
+    def _read_indices(self, values: Any, key: list[Any]) -> bool:
+        count = math.prod(values.shape)
+        if count > _MOST_INDICES:
+            return False
+        if count > _FEW_INDICES and type(values) is not np.ndarray:
+            values = self.framework.to_numpy(values)
+        data = values.tobytes() if type(values) is np.ndarray else marshal.dumps(values.tolist())
+        key += values.dtype, *values.shape, data
+        return True
 
 
 _keyers: dict[str | None, _Keyer | None] = {None: None}
