@@ -89,6 +89,11 @@ def tile_count(tokens: Tokens, size: int) -> int:
     return tokens.batch * tiles(tokens.time, size)
 
 
+def view_of(call: Call, array: Array) -> View:
+    """For an array within a record, where `launch` does not look."""
+    return View(array, bridge(call).strides(array))
+
+
 def token_view(call: Call, tokens: Tokens) -> TokenView:
     """Make it once for all of a call's launches, since it uploads padding that is on the host."""
     order = None if tokens.trailing or tokens.order is None else on_device(call, tokens.order)

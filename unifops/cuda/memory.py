@@ -20,6 +20,18 @@ def empty(call: Call, shape: tuple[int, ...], dtype: str) -> Array:
     return framework.xp.empty(shape, dtype=framework.dtypes[dtype], device=framework.device(call.like))
 
 
+def zeros(call: Call, shape: tuple[int, ...], dtype: str) -> Array:
+    framework = call.framework
+    return framework.xp.zeros(shape, dtype=framework.dtypes[dtype], device=framework.device(call.like))
+
+
+def unchanged(call: Call, state: Array | None, donated: bool, shape: tuple[int, ...], dtype: str) -> Array:
+    """The state after no tokens."""
+    if state is None:
+        return zeros(call, shape, dtype)
+    return state if donated else call.framework.xp.astype(state, state.dtype, copy=True)
+
+
 def on_device(call: Call, values: Indices) -> Array:
     """Indices or a table, which may be on the host, as an array beside the call's others."""
     if not on_host(values):
