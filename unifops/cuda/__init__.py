@@ -9,7 +9,7 @@ from collections.abc import Callable
 from importlib.util import find_spec
 from typing import Any
 
-from unifops.cuda import norm
+from unifops.cuda import conv, delta, norm
 from unifops.cuda.launch import gpu, interpreting, recording
 from unifops.plugin import Backward, Call, Framework, Implementation
 
@@ -73,5 +73,7 @@ def _kernel(
 
 
 IMPLEMENTATIONS = (
+    _kernel("causal_conv1d", conv.causal_conv1d, backward=conv.backward),
+    _kernel("gated_delta", delta.gated_delta, backward=delta.backward),
     _kernel("rms_norm", norm.rms_norm),
 )  # fmt: skip

@@ -1,0 +1,50 @@
+"""The delta rule a token at a time, for decoding.
+
+The columns of a state never meet, so a program keeps a few of them in registers for all of a sequence's tokens. The
+state is read once and written once, by that program alone, and so may be updated in place.
+"""
+
+import triton
+import triton.language as tl
+
+from unifops.cuda.kernels.delta_tokens import (
+    clear_padding,
+    key_places,
+    load_betas,
+    load_decays,
+    load_state,
+    norm_factor,
+    own_columns,
+    store_state,
+    token_at,
+    value_places,
+)
+from unifops.cuda.kernels.language import helper, load, store
+
+
+@helper
+def take_steps(inputs, head, columns, initial, out, final, plan: tl.constexpr):
+    channels = tl.arange(0, plan.channels)[:, None]
+    state = load_state(initial, head, columns, plan)
+    for rank in range(head.length):
+        token = token_at(head, rank)
+        q, k = load(*key_places(inputs.q, token, channels, plan)), load(*key_places(inputs.k, token, channels, plan))
+        v, beta = load(*value_places(inputs.v, token, columns, plan)), load_betas(inputs, token)
+        state *= load_decays(inputs, token, channels, plan)
+        k *= norm_factor(tl.sum(k * k), plan)
+        state += k * (beta * (v - tl.sum(k * state, 0, keep_dims=True)))
+        if plan.key_dim < plan.channels:  # or an infinite write would leave NaN in the spare ones
+            state = tl.where(channels < plan.key_dim, state, 0)
+        pointers, inside = value_places(out, token, columns, plan)
+        read = tl.sum(q * norm_factor(tl.sum(q * q), plan) * state, 0, keep_dims=True)
+        store(pointers, read * inputs.scale, inside)
+    tl.debug_barrier()  # several threads may hold one element of a small state
+    store_state(final, state, head.sequence, head, columns, plan)
+
+
+@triton.jit(do_not_specialize=["batch"])
+def step(inputs, initial, out, final, batch, plan: tl.constexpr):
+    head, columns = own_columns(inputs.tokens, plan)
+    if (head.length > 0) | (not plan.in_place):
+        take_steps(inputs, head, columns, initial, out, final, plan)
+    clear_padding(out, head, batch, columns, plan)
