@@ -13,7 +13,7 @@ _POSITIONAL = ("input_ids", "attention_mask", "position_ids", "cache", "inputs_e
 
 @dataclass(frozen=True)
 class Batch:
-    """A mask is None if it would be all true, and `starts` if it would be all false."""
+    """A mask is None if it is known to be all true, and `starts` if it is known to be all false."""
 
     real: Tensor | None = None
     """True at the new tokens that are not padding, `(batch, time)`."""
@@ -39,7 +39,9 @@ def announce_batch(
     """A forward pre-hook. Keywords reach every layer, also when gradient checkpointing runs it again."""
     given = dict(zip(_POSITIONAL, args, strict=False)) | kwargs
     inputs = given.get("inputs_embeds") if given.get("input_ids") is None else given["input_ids"]
-    if transformed() or not isinstance(inputs, Tensor) or inputs.ndim < 2 or inputs.is_meta:
+    if not isinstance(inputs, Tensor) or inputs.ndim < 2 or inputs.is_meta:
+        return None
+    if transformed() and not (torch.compiler.is_compiling() and inputs.is_cpu):
         return None
     cache = given.get("past_key_values") if given.get("cache") is None else given["cache"]
     if cache is not None and not hasattr(cache, "layers"):  # a paged one, which has its own bookkeeping
@@ -56,32 +58,42 @@ def announce_batch(
     return args, kwargs
 
 
+def _places(mask: Tensor, cache: Any, time: int) -> Tensor:
+    """The new tokens' columns in the mask."""
+    return torch.arange(time, device=mask.device) + (0 if cache is None else cache.get_seq_length())
+
+
 def _positions(mask: Tensor, cache: Any, time: int) -> Tensor:
     """The model's default ones, less the padding that follows a token. Padding before a row only shifts it."""
-    places = torch.arange(time, device=mask.device) + (0 if cache is None else cache.get_seq_length())
+    places = _places(mask, cache, time)
     skipped = ((mask == 0) & (mask.cumsum(1) > 0)).cumsum(1)
     return places - skipped[:, places.clamp(max=mask.shape[1] - 1)]
 
 
 def _read(config: Any, given: dict[str, Any], cache: Any, rows: int, time: int) -> Batch:
     mask, positions = given.get("attention_mask"), given.get("position_ids")
-    past = 0 if cache is None else int(cache.get_seq_length())
+    past = 0 if cache is None else cache.get_seq_length()
+    if isinstance(past, Tensor):  # a static cache's
+        past = None if torch.compiler.is_compiling() else int(past)
     seen = real = None
     plain = mask is None
     if isinstance(mask, dict):  # by layer type, as `generate` makes them for a static cache
         real = mask.get("linear_attention", mask.get("conv"))
         seen = real = None if real is None else real.bool()
+    elif isinstance(mask, Tensor) and mask.ndim == 2 and past is None:
+        seen = mask.bool()
+        real = seen[:, _places(mask, cache, time).clamp(max=mask.shape[1] - 1)].expand(rows, time)
     elif isinstance(mask, Tensor) and mask.ndim == 2:
-        mask = mask[:, : past + time]  # it may be as long as a static cache
+        mask = mask[:, : past + time].bool()  # it may be as long as a static cache
         plain = mask.shape == (rows, past + time)
-        if not mask.all():
-            seen = mask.bool()
-            real = None if seen[:, -time:].all() else seen[:, -time:].expand(rows, time)
+        if _may_have(~mask):
+            seen = mask
+            real = seen[:, -time:].expand(rows, time) if _may_have(~seen[:, -time:]) else None
 
     starts = _starts(given, real, rows, time) if time > 1 else None
     if mask is None and starts is None and positions is not None and time > 1:
-        plain = bool((positions.diff() == 1).all())  # transformers may cut its mask where positions jump
-    ragged = seen is not None and bool((seen[:, :-1] & ~seen[:, 1:]).any())
+        plain = not _may_have(positions.diff() != 1)  # transformers may cut its mask where positions jump
+    ragged = seen is not None and _may_have(seen[:, :-1] & ~seen[:, 1:])
     caches = cache is not None or given.get("use_cache", config.use_cache) is not False
     # Flash attention and flash-linear-attention keep sequences apart when they are given the offsets.
     misread = (ragged and caches) or (starts is not None and given.get("cu_seq_lens_q") is None)
@@ -106,7 +118,12 @@ def _starts(given: dict[str, Any], real: Tensor | None, rows: int, time: int) ->
         starts = (positions == 0) | (positions < positions.gather(1, last_real).roll(1, 1))
     real = starts.new_ones(rows, time) if real is None else real
     starts = starts & real & (real.cumsum(1) > 1)
-    return starts if starts.any() else None
+    return starts if _may_have(starts) else None
+
+
+def _may_have(flags: Tensor) -> bool:
+    """A graph must serve whatever values it is given later."""
+    return torch.compiler.is_compiling() or bool(flags.any())
 
 
 def padding_first(real: Tensor) -> Tensor:

@@ -84,7 +84,7 @@ class DeltaNet(Recurrent):
         q, k = mixed[..., : 2 * key_heads * key_dim].view(rows, time, 2, key_heads, key_dim).unbind(2)
         v, beta = mixed[..., 2 * key_heads * key_dim :].view(rows, time, heads, -1), write.sigmoid()
         if batch.starts is not None:
-            log_decay = log_decay.index_put((batch.starts,), log_decay.new_tensor(-torch.inf))
+            log_decay = log_decay.masked_fill(batch.starts[(..., *[None] * (log_decay.ndim - 2))], -torch.inf)
 
         def run(state: Tensor | None, *inputs: Any, donate: bool = False) -> tuple[Tensor, Tensor]:
             q, k, v, beta, log_decay, real = inputs
@@ -141,7 +141,8 @@ def _spread(x: Tensor, real: Tensor | None, starts: Tensor, gap: int) -> tuple[T
     """`x` with zeros put between its packed sequences, the mask of that, and where each position of `x` went."""
     rows, time = (torch.arange(size, device=x.device) for size in starts.shape)
     columns = time + gap * starts.cumsum(1)
-    places, length = (rows[:, None], columns), int(columns.max()) + 1
+    places = rows[:, None], columns
+    length = starts.shape[1] * (gap + 1) if torch.compiler.is_compiling() else int(columns.max()) + 1
     mask = torch.arange(length, device=x.device) <= columns[:, -1:]
     if real is not None:
         mask[places] = real
