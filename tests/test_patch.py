@@ -345,10 +345,25 @@ def test_what_cannot_be_patched_is_refused_untouched():
         unifops.patch("Qwen/Qwen3.5-0.8B")
 
 
-def test_traces_and_other_devices_keep_the_models_own_code():
-    stock, patched = pair("llama")
-    compiled = torch.compile(patched, backend="eager", fullgraph=True)
-    assert torch.equal(compiled(IDS, use_cache=False).logits, stock(IDS, use_cache=False).logits)
+def test_a_compiled_model_keeps_the_kernels_and_the_padding_rule():
+    _, patched = pair("qwen3_5_text")
+    torch.compiler.reset()
+    compiled, mask = (
+        torch.compile(patched, backend="eager", fullgraph=True),
+        torch.nn.functional.pad(RIGHT, (0, 1), value=1),
+    )
+    with unifops.explain() as report:
+        step = compiled(IDS[:, :1], attention_mask=mask, cache=compiled(IDS, attention_mask=RIGHT).cache)
+    assert {call.op for call in report.calls if call.ran == "cpu"} >= {"gated_delta", "attention", "linear"}
+    for row, length in enumerate(LENGTHS):
+        alone = patched(torch.cat((IDS[row, :length], IDS[row, :1]))[None])
+        assert_close(step.logits[row, -1], alone.logits[0, -1], **CLOSE)
+
+    packed = compiled(IDS[:1, :5], position_ids=torch.tensor([[0, 1, 0, 1, 2]]), use_cache=False)
+    assert_close(packed.logits[:, 2:], patched(IDS[:1, 2:5]).logits, **CLOSE)
+
+
+def test_other_devices_keep_the_models_own_code():
     assert not ran(copy.deepcopy(pair("qwen3_5_text")[1]).to("meta"), IDS.to("meta"))
 
 

@@ -14,7 +14,7 @@ from unifops import KVCache, RopeTable
 from unifops.plugin import Call, Derivative, Framework, HostArray
 from unifops_numpy import CARRIERS, numpy_dtype
 from unifops_torch import autograd, cuda, exporting, namespace, operators, sharding
-from unifops_torch.host import PLAIN, TORCH_DTYPES, TorchHost, transformed
+from unifops_torch.host import PLAIN, TORCH_DTYPES, TorchHost, compiled_to_kernels, transformed
 
 for record in (KVCache, RopeTable):
     _pytree._register_namedtuple(record, serialized_type_name=f"unifops.{record.__name__}")
@@ -99,10 +99,7 @@ class Torch(Framework):
         return results
 
     def stages(self, call: Call) -> bool:
-        if not torch.compiler.is_dynamo_compiling() or torch.compiler.is_exporting() or type(call.like) not in PLAIN:
-            return False
-        # torch.func and forward mode need ops that they have rules for.
-        return not torch._C._are_functorch_transforms_active() and forward_ad._current_level < 0
+        return compiled_to_kernels() and type(call.like) in PLAIN
 
     def stage(self, call: Call, arguments: Any) -> Any:
         return operators.staged(call, arguments)

@@ -27,6 +27,14 @@ def transformed() -> bool:
     )
 
 
+def compiled_to_kernels() -> bool:
+    """Whether `torch.compile` is tracing, and a call will stand in its graph as one of our operators."""
+    if not torch.compiler.is_dynamo_compiling() or torch.compiler.is_exporting():
+        return False
+    # torch.func and forward mode need ops that they have rules for.
+    return not torch._C._are_functorch_transforms_active() and forward_ad._current_level < 0
+
+
 class TorchHost(HostBridge):
     address: Any = staticmethod(torch.Tensor.data_ptr)
 

@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn import functional
 
 import unifops
-from unifops_torch.patching.layer import Layer, in_memory
+from unifops_torch.patching.layer import Layer, reach_kernels
 
 _MKLDNN = torch._C._has_mkldnn
 _X86 = platform.machine().lower() in ("x86_64", "amd64")
@@ -27,8 +27,10 @@ _FEW_TOKENS = 16  # up to here memory is the limit, which torch falls well short
 class Linear(Layer):
     def forward(self, input: Tensor) -> Any:
         weight, bias = self.weight, self.bias
-        if input.dtype == weight.dtype and weight.dtype in _MULTIPLIES and in_memory(input, weight):
-            few = input.numel() <= _FEW_TOKENS * self.in_features
+        if input.dtype == weight.dtype and weight.dtype in _MULTIPLIES and reach_kernels(input, weight):
+            # A graph is specialised for a size of 1 anyway. Any other comparison would cost one more graph.
+            compiling = torch.compiler.is_compiling()
+            few = 1 in input.shape[-2:-1] if compiling else input.numel() <= _FEW_TOKENS * self.in_features
             if not _MULTIPLIES[weight.dtype] or (few and not self.needs_grad(input)):
                 return unifops.linear(input, weight, bias)
         return functional.linear(input, weight, bias)
@@ -39,7 +41,8 @@ class Norm(Layer):
 
     def forward(self, *inputs: Any, **kwargs: Any) -> Any:
         weight, eps = self.weight, vars(self).get("eps", vars(self).get("variance_epsilon", 0.0))
-        plain = eps and not kwargs and in_memory(*inputs, weight) and vars(self).get("activation", "silu") == "silu"
+        plain = eps and not kwargs and reach_kernels(*inputs, weight) and vars(self).get("activation", "silu") == "silu"
+        plain = plain and not torch.compiler.is_compiling()  # the compiler fuses a norm with its neighbours
         if not plain or inputs[0].dtype != weight.dtype or weight.dtype == torch.float64:
             return self.stock.forward(self, *inputs, **kwargs)
         gate = inputs[1] if inputs[1:] else None
