@@ -9,7 +9,7 @@ from collections.abc import Callable
 from importlib.util import find_spec
 from typing import Any
 
-from unifops.cuda import conv, delta, norm
+from unifops.cuda import attention, conv, delta, fp8, linear, norm, rope
 from unifops.cuda.launch import gpu, interpreting, recording
 from unifops.plugin import Backward, Call, Framework, Implementation
 
@@ -53,7 +53,8 @@ def _kernel(
     op: str,
     run: Callable[[Call, Any], Any],
     *,
-    backward: Backward = lambda call, arguments, cotangents, wanted: {},  # leaves every gradient to the reference
+    backward: Backward
+    | None = lambda call, arguments, cotangents, wanted: {},  # leaves every gradient to the reference
     declines: Callable[[Call, Any], str | None] = lambda call, arguments: None,
 ) -> Implementation:
     def declined(call: Call, arguments: Any) -> str | None:
@@ -75,5 +76,13 @@ def _kernel(
 IMPLEMENTATIONS = (
     _kernel("causal_conv1d", conv.causal_conv1d, backward=conv.backward),
     _kernel("gated_delta", delta.gated_delta, backward=delta.backward),
+    _kernel("fp8_quantize", fp8.quantize, backward=None),  # codes and scales have no gradient
+    _kernel("fp8_dequantize", fp8.dequantize),
+    _kernel("fp8_linear", linear.fp8_linear),
+    _kernel("fp8_fake_quantize", fp8.fake_quantize, backward=fp8.straight_through),
+    _kernel("apply_rope", rope.apply_rope, backward=rope.turned_back),
+    _kernel("attention", attention.attention),
+    _kernel("rope_attention", attention.rope_attention),
+    _kernel("linear", linear.linear),
     _kernel("rms_norm", norm.rms_norm),
-)  # fmt: skip
+)

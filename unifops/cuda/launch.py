@@ -82,6 +82,11 @@ def tiles(size: int, tile: int) -> int:
     return -(-size // tile)
 
 
+def splits(call: Call, programs: int, most: int) -> int:
+    """Among how many to share out each program's sum, so that a decode step has work for every multiprocessor."""
+    return max(min(2 * gpu(call).processors // max(programs, 1), most), 1)
+
+
 def tile_count(tokens: Tokens, size: int) -> int:
     """Enough tiles of `size` tokens for every sequence, whatever their lengths. `tile_of` places each."""
     if tokens.packed:
@@ -92,6 +97,10 @@ def tile_count(tokens: Tokens, size: int) -> int:
 def view_of(call: Call, array: Array) -> View:
     """For an array within a record, where `launch` does not look."""
     return View(array, bridge(call).strides(array))
+
+
+def views_of(call: Call, *arrays: Array | None) -> list[Any]:
+    return [None if each is None else view_of(call, each) for each in arrays]
 
 
 def token_view(call: Call, tokens: Tokens) -> TokenView:
@@ -115,14 +124,15 @@ def launch(call: Call, kernel: str, grid: tuple[int, ...], *arguments: Any, **op
     """
     if 0 in grid:
         return
-    lender, owns = bridge(call), call.framework.owns
-    arguments = tuple(View(each, lender.strides(each)) if owns(type(each)) else each for each in arguments)
+    owns = call.framework.owns
+    arguments = tuple(view_of(call, each) if owns(type(each)) else each for each in arguments)
     options.setdefault("enable_fp_fusion", True)  # Triton's own default depends on its version
+    options["enable_reflect_ftz"] = False  # or division would flush subnormals
     if (active := recording.get()) is not None:
         active.launches.append(Launch(kernel, grid, arguments, options))
     elif interpreting():
         with _interpreter, np.errstate(all="ignore"):
             kernel_named(kernel)[grid](*arguments, **options)
     else:
-        with lender.selected(call.like):
+        with bridge(call).selected(call.like):
             kernel_named(kernel)[grid](*arguments, **options)

@@ -1,12 +1,14 @@
 """The memory that a kernel gets. Nothing here waits for the device."""
 
+import functools
 import math
+from typing import Any
 
 import numpy as np
 
 from unifops.buffers import writable_beside
 from unifops.checks import Indices, on_host
-from unifops.plugin import Array, Call, TritonBridge
+from unifops.plugin import Array, Call, Framework, HostArray, TritonBridge
 
 
 def bridge(call: Call) -> TritonBridge:
@@ -32,8 +34,18 @@ def unchanged(call: Call, state: Array | None, donated: bool, shape: tuple[int, 
     return state if donated else call.framework.xp.astype(state, state.dtype, copy=True)
 
 
+def table(call: Call, values: HostArray) -> Array:
+    """A small constant, uploaded once. It is kept for good, since a captured graph may still point to it."""
+    return _table(call.framework, call.framework.device(call.like), values.tobytes(), values.dtype)
+
+
+@functools.cache
+def _table(framework: Framework, device: Any, data: bytes, dtype: np.dtype[Any]) -> Array:
+    return framework.from_numpy(np.frombuffer(data, dtype), device)
+
+
 def on_device(call: Call, values: Indices) -> Array:
-    """Indices or a table, which may be on the host, as an array beside the call's others."""
+    """Indices, which may be on the host, as an array beside the call's others."""
     if not on_host(values):
         return values
     return call.framework.from_numpy(np.ascontiguousarray(values), call.framework.device(call.like))

@@ -62,11 +62,18 @@ def store(pointers, x, mask):
 
 @helper
 def operand(x, dtype: tl.constexpr):
-    """`x`, which is float32 or already in `dtype`, as `dot` will take it."""
+    """`x` as `dot` will take it."""
     if x.dtype == dtype:
         return x
     else:
-        return narrow(x, dtype)
+        return narrow(widen(x), dtype)
+
+
+@helper
+def split(x, dtype: tl.constexpr):
+    """float32 as a sum of two 16-bit numbers, for a `dot` that must not lose what one rounding would."""
+    high = narrow(x, dtype)
+    return high, narrow(x - widen(high), dtype)
 
 
 @helper

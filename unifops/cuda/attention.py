@@ -1,0 +1,153 @@
+from typing import NamedTuple
+
+from unifops.arguments import Attention, Past, RopeAttention, Scoring
+from unifops.cuda.launch import TokenView, gpu, launch, power_of_two, splits, tile_count, tiles, token_view
+from unifops.cuda.memory import empty, on_device, reclaimed, zeros
+from unifops.cuda.rope import Cached, Move, rotate
+from unifops.padding import Tokens
+from unifops.plugin import Array, Call
+
+_LEAST_SHARE = 256  # keys that make a program worth starting
+_MOST_SHARES = 64
+
+
+class Shape(NamedTuple):
+    key_heads: int
+    group: int
+    dim: int
+    value_dim: int
+
+
+class Tile(NamedTuple):
+    """A program has `tokens * heads` rows, and `values` of their channels."""
+
+    tokens: int
+    heads: int
+    keys: int
+    dim: int
+    values: int
+
+
+class Queries(NamedTuple):
+    """`rest`, if given, is to be added to `q`."""
+
+    q: Array
+    rest: Array | None
+    tokens: Tokens
+    view: TokenView
+
+
+class Keys(NamedTuple):
+    """Both arrays have slots before heads. No row has more than `most` keys, which `view` or else `cached` marks."""
+
+    keys: Array
+    values: Array
+    most: int
+    view: TokenView | None
+    cached: Cached
+
+
+def attention(call: Call, args: Attention) -> Array:
+    q, k, v, mask, scoring, tokens, key_tokens = args
+    if mask is not None:
+        mask = call.framework.xp.broadcast_to(mask, (tokens.batch, *mask.shape[1:]))
+    keys = Keys(k, v, key_tokens.time, token_view(call, key_tokens), Cached())
+    return _attend(call, Queries(q, None, tokens, token_view(call, tokens)), keys, mask, scoring)
+
+
+def rope_attention(call: Call, args: RopeAttention) -> tuple[Array, Array, Array]:
+    xp, (q, k, v, rotation, past, scoring, tokens, _) = call.framework.xp, args
+    keys, values = _room(call, args, past.keys, k, past.values), _room(call, args, past.values, v, past.keys)
+    cached, view = _cached(call, past), token_view(call, tokens)
+    held = Keys(xp.moveaxis(keys, 1, 2), xp.moveaxis(values, 1, 2), past.filled, None, cached)
+    moves, rest = [Move(k, held.keys, appended=True), Move(v, held.values, rotated=False, appended=True)], None
+    if rotation is not None:
+        q, rest = (
+            empty(call, q.shape, call.dtype),
+            None if call.dtype == "float32" else empty(call, q.shape, call.dtype),
+        )
+        moves.append(Move(args.q, q, rest))
+    rotate(call, moves, rotation, tokens, view, cached)
+    return _attend(call, Queries(q, rest, tokens, view), held, None, scoring), keys, values
+
+
+def _cached(call: Call, past: Past) -> Cached:
+    lengths = None if past.keys is None else on_device(call, past.lengths)
+    return Cached(lengths, None if past.offsets is None else on_device(call, past.offsets), past.capacity)
+
+
+def _room(call: Call, args: RopeAttention, old: Array | None, new: Array, other: Array | None) -> Array:
+    """The cache's keys or values, ready for the new ones: the array that was donated, or a copy."""
+    capacity, rotation = args.past.capacity, args.rotation
+    if old is not None and args.donate and old.shape[2] == capacity:
+        tables = rotation.rope[:2] if rotation and isinstance(rotation.rope, tuple) else ()
+        own = reclaimed(call, old, other, args.q, args.k, args.v, args.scoring.sinks, *tables)
+        if own is not None:
+            return own
+    room, held = empty(call, (args.tokens.sequences, new.shape[2], capacity, new.shape[3]), call.dtype), 0
+    if old is not None:
+        held = old.shape[2]
+        room[:, :, :held, :] = old
+    if held < capacity and (old is not None or args.tokens.starts is not None):
+        room[:, :, held:, :] = 0  # a slot may hold anything, but stale memory should not reach a saved cache
+    return room
+
+
+def _attend(call: Call, queries: Queries, keys: Keys, mask: Array | None, scoring: Scoring) -> Array:
+    xp, tokens, (batch, time, heads, dim) = call.framework.xp, queries.tokens, queries.q.shape
+    key_heads, value_dim = keys.values.shape[2:]
+    shape, rows = Shape(key_heads, heads // key_heads, dim, value_dim), (batch, time, heads)
+    allocate = empty if tokens.starts is None else zeros
+    out = allocate(call, (*rows, value_dim), call.dtype)
+
+    def programs(tile: Tile) -> int:
+        return tile_count(tokens, tile.tokens) * key_heads * tiles(shape.group, tile.heads)
+
+    def start(tile: Tile, options: dict[str, int], parts: Array, weights: Array | None, careful: bool) -> None:
+        launch(
+            call, "attention.attend", (programs(tile), parts.shape[0], tiles(value_dim, tile.values)), *queries[:2],
+            *keys[:2], mask, scoring.sinks, parts, weights, queries.view, keys.view, keys.cached.lengths,
+            keys.cached.capacity, scoring.window, scoring.scale, scoring.softcap, shape=shape, tile=tile,
+            causal=scoring.causal, careful=careful, **options,
+            enable_fp_fusion=False,  # or the largest score, less itself, would be its own rounding error
+        )  # fmt: skip
+
+    tile, options = _tiling(call, shape, tokens)
+    shares = splits(
+        call, programs(tile), min(min(keys.most, scoring.window or keys.most) // _LEAST_SHARE, _MOST_SHARES)
+    )
+    if shares == 1:
+        start(tile, options, out[None, ...], None, False)
+    else:
+        parts, weights = (allocate(call, (shares, *rows, size), "float32") for size in (value_dim, 2))
+        start(tile, options, parts, weights, False)
+        count, channels = batch * time * heads, min(power_of_two(value_dim), 64)
+        flat = xp.reshape(parts, (shares, count, value_dim)), xp.reshape(weights, (shares, count, 2))
+        launch(
+            call, "attention.merge", (count, tiles(value_dim, channels)), *flat, xp.reshape(out, (count, value_dim)),
+            shares, value_dim=value_dim, tile_parts=_MOST_SHARES, tile_values=channels,
+        )  # fmt: skip
+    if mask is not None or (scoring.causal and time > 1):  # otherwise a program sees every key that it loads
+        start(*_careful_tiling(shape), out[None, ...], None, True)
+    return out
+
+
+def _tiling(call: Call, shape: Shape, tokens: Tokens) -> tuple[Tile, dict[str, int]]:
+    typical = tiles(tokens.time, max(tokens.sequences, 1)) if tokens.packed else tokens.time
+    dim, values = (min(power_of_two(size, 16), 256) for size in shape[2:])
+    few = typical * power_of_two(shape.group) <= 32
+    if call.dtype == "float32":
+        rows, keys, dim, values, warps, stages = 16 if few else 32, 32, min(dim, 32), min(values, 128), 4, 2
+    elif few:
+        rows, keys, warps, stages = 16, 64 if max(dim, values) <= 128 else 32, 4, 3
+    elif max(dim, values) <= 128:
+        rows, keys, warps, stages = 128, 64 if gpu(call).capability == 90 else 32, 8, 2
+    else:
+        rows, keys, warps, stages = 64, 32, 8, 2
+    # Many tokens fill a tile by themselves, so they take no more heads than leave none of its rows idle.
+    heads = min(power_of_two(shape.group) if few else shape.group & -shape.group, rows)
+    return Tile(rows // heads, heads, keys, dim, values), {"num_warps": warps, "num_stages": stages}
+
+
+def _careful_tiling(shape: Shape) -> tuple[Tile, dict[str, int]]:
+    return Tile(32, 1, 32, 32, min(power_of_two(shape.value_dim, 16), 128)), {"num_warps": 4, "num_stages": 1}

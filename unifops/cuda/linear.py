@@ -1,0 +1,54 @@
+from typing import NamedTuple
+
+from unifops.arguments import Blocks, Linear, WideLinear
+from unifops.cuda.fp8 import as_bytes
+from unifops.cuda.launch import gpu, launch, power_of_two, splits, tiles
+from unifops.cuda.memory import empty, merged
+from unifops.plugin import Array, Call
+
+_LEAST_SHARE = 512  # inputs that make a program worth starting
+
+
+class Tile(NamedTuple):
+    tokens: int
+    features: int
+    inputs: int
+
+
+def linear(call: Call, args: WideLinear) -> Array:
+    x, weight, bias = args
+    return _product(call, x, weight, None, bias, None, 64 if weight.dtype == x.dtype else 0)
+
+
+def fp8_linear(call: Call, args: Linear) -> Array:
+    (codes, scales), blocks = as_bytes(call, args.weight), args.weight.blocks
+    step = 128 if blocks.columns >= codes.shape[1] else min(blocks.columns & -blocks.columns, 128)
+    return _product(call, args.x, codes, scales[None, ...], args.bias, blocks, step)
+
+
+def _product(
+    call: Call, x: Array, weight: Array, scales: Array | None, bias: Array | None, blocks: Blocks | None, step: int
+) -> Array:
+    """`step` is how many inputs may be multiplied at once in the dtype of `x`."""
+    xp, (features, inputs) = call.framework.xp, weight.shape
+    out, x = empty(call, (*x.shape[:-1], features), call.dtype), merged(call, x, 1)
+    count, narrow = x.shape[0], call.dtype != "float32" and step >= 16
+    if not narrow:
+        tile = Tile(16 if count <= 16 else 64, 64, 32)
+    elif count <= 64:
+        tile = Tile(power_of_two(count, 16), 64, step)
+    else:
+        tile = Tile(128, 128, min(step, 64))
+    programs, steps = tiles(count, tile.tokens) * tiles(features, tile.features), tiles(inputs, tile.inputs)
+    shares = splits(call, programs, inputs // _LEAST_SHARE)
+    parts = merged(call, out, 1)[None, ...] if shares == 1 else empty(call, (shares, count, features), "float32")
+    launch(
+        call, "linear.linear", (programs, shares), x, weight, scales, bias, parts, count, features, inputs,
+        tiles(steps, shares), tile=tile, narrow=narrow, blocks=blocks and blocks[:2], format=blocks and blocks.format,
+        capability=gpu(call).capability, num_warps=8 if tile.tokens > 64 else 4, num_stages=3,
+    )  # fmt: skip
+    if shares > 1:
+        size = count * features
+        flat = xp.reshape(parts, (shares, size)), xp.reshape(out, (size,))
+        launch(call, "linear.add_up", (tiles(size, 512),), *flat, shares, size, tile=512)
+    return out
