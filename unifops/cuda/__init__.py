@@ -53,8 +53,7 @@ def _kernel(
     op: str,
     run: Callable[[Call, Any], Any],
     *,
-    backward: Backward
-    | None = lambda call, arguments, cotangents, wanted: {},  # leaves every gradient to the reference
+    backward: Backward | None = lambda *_: {},  # leaves every gradient to the reference
     declines: Callable[[Call, Any], str | None] = lambda call, arguments: None,
 ) -> Implementation:
     def declined(call: Call, arguments: Any) -> str | None:

@@ -19,13 +19,13 @@ class Shape(NamedTuple):
 
 
 class Tile(NamedTuple):
-    """A program has `tokens * heads` rows, and `values` of their channels."""
+    """A program has `tokens * heads` rows, and `value_dim` of their channels."""
 
     tokens: int
     heads: int
     keys: int
     dim: int
-    values: int
+    value_dim: int
 
 
 class Queries(NamedTuple):
@@ -105,7 +105,7 @@ def _attend(call: Call, queries: Queries, keys: Keys, mask: Array | None, scorin
 
     def start(tile: Tile, options: dict[str, int], parts: Array, weights: Array | None, careful: bool) -> None:
         launch(
-            call, "attention.attend", (programs(tile), parts.shape[0], tiles(value_dim, tile.values)), *queries[:2],
+            call, "attention.attend", (programs(tile), parts.shape[0], tiles(value_dim, tile.value_dim)), *queries[:2],
             *keys[:2], mask, scoring.sinks, parts, weights, queries.view, keys.view, keys.cached.lengths,
             keys.cached.capacity, scoring.window, scoring.scale, scoring.softcap, shape=shape, tile=tile,
             causal=scoring.causal, careful=careful, **options,

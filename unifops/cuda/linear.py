@@ -38,14 +38,14 @@ def _product(
     elif count <= 64:
         tile = Tile(power_of_two(count, 16), 64, step)
     else:
-        tile = Tile(128, 128, min(step, 64))
+        tile = Tile(128 if gpu(call).capability == 90 else 64, 128, min(step, 64))
     programs, steps = tiles(count, tile.tokens) * tiles(features, tile.features), tiles(inputs, tile.inputs)
     shares = splits(call, programs, inputs // _LEAST_SHARE)
     parts = merged(call, out, 1)[None, ...] if shares == 1 else empty(call, (shares, count, features), "float32")
     launch(
         call, "linear.linear", (programs, shares), x, weight, scales, bias, parts, count, features, inputs,
         tiles(steps, shares), tile=tile, narrow=narrow, blocks=blocks and blocks[:2], format=blocks and blocks.format,
-        capability=gpu(call).capability, num_warps=8 if tile.tokens > 64 else 4, num_stages=3,
+        capability=gpu(call).capability, num_warps=tile.features // 16, num_stages=3,
     )  # fmt: skip
     if shares > 1:
         size = count * features

@@ -84,13 +84,12 @@ def attend(
     real = (ranks < count) & (member < shape.group)
     row, times = locate(tokens, sequence, start, ranks, real)
     place = row, times, key_head * shape.group + member
-    outputs = tl.program_id(2) * tile.values + tl.arange(0, tile.values)[None, :]
+    outputs = tl.program_id(2) * tile.value_dim + tl.arange(0, tile.value_dim)[None, :]
     results, wanted = at(out, tl.program_id(1), *place, outputs), real & (outputs < shape.value_dim)
     if first_rank >= count:
         return
-    if careful:
-        if tl.min(_finite(load(results, wanted)).to(tl.int32)) == 1:
-            return
+    if careful and tl.min(_finite(load(results, wanted)).to(tl.int32)) == 1:
+        return
 
     # Keys go by rank too. A query's own key has the rank `before + ranks`.
     if key_tokens is None:
@@ -116,7 +115,7 @@ def attend(
         top = tl.where(tl.program_id(1) == 0, load(at(sinks, place[2]), real), top)
         total = _exp(top - _or_zero(top - headroom))
         top -= headroom
-    mixed = tl.zeros((tile.tokens * tile.heads, tile.values), tl.float32)
+    mixed = tl.zeros((tile.tokens * tile.heads, tile.value_dim), tl.float32)
     channels = tl.arange(0, tile.dim)
     if shape.dim <= tile.dim:
         terms = _queries(q, rest, place, channels, real, shape.dim)
