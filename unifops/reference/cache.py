@@ -11,7 +11,7 @@ from unifops.sizes import smaller
 def common_length(args: RopeAttention) -> int | None:
     """The tokens that each row has cached, if all are known to have as many and the call has no padding."""
     past = args.past
-    if args.tokens.order is not None or past.may_overflow:
+    if args.tokens.order is not None or past.may_overflow or args.tokens.batch == 0:
         return None
     if past.keys is None:
         return 0
