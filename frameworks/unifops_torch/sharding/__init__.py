@@ -7,8 +7,16 @@ from typing import Any
 
 def is_sharded(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
     module = sys.modules.get("torch.distributed.tensor")  # slow to import, and nothing is a DTensor until it is
-    return module is not None and any(isinstance(each, module.DTensor) for each in (*args, *kwargs.values()))
+    if module is None:
+        return False
+    for value in (*args, *kwargs.values()):
+        for each in value if isinstance(value, tuple) else (value,):  # a cache or a table holds arrays
+            if isinstance(each, module.DTensor):
+                return True
+    return False
 
 
 def on_shards(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    return function(*args, **kwargs)
+    from unifops_torch.sharding.calls import run
+
+    return run(function, args, kwargs)
