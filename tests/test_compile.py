@@ -11,7 +11,7 @@ from torch._dynamo.testing import CompileCounterWithBackend
 
 import unifops
 
-pytestmark = pytest.mark.filterwarnings("ignore:Dynamo")
+pytestmark = pytest.mark.filterwarnings("error:Dynamo")
 YARN = unifops.Rope(4, scaling={"rope_type": "yarn", "factor": 2.0, "original_max_position_embeddings": 16})
 
 

@@ -48,11 +48,18 @@ def _may_overlap(a: Tensor, b: Tensor) -> bool:
     return second.data_ptr() - first.data_ptr() <= reach * first.itemsize
 
 
+def _cumulative_sum(x: Tensor, *, axis: int = 0, include_initial: bool = False) -> Tensor:
+    """array-api-compat's looks up the namespace through caches, of which `torch.compile` warns."""
+    sums = x.cumsum(axis)
+    return functional.pad(sums, (0, 0) * (x.ndim - 1 - axis % x.ndim) + (1, 0)) if include_initial else sums
+
+
 xp = namespace(
     array_api_compat.torch,
     astype=Tensor.to,
     clip=torch.clamp,
     concat=torch.concat,
+    cumulative_sum=_cumulative_sum,
     take=lambda x, indices, axis: x.index_select(axis, indices),  # without the passes that allow negative indices
     moveaxis=torch.movedim,  # vmap has no rule for the one that array-api-compat calls
     unstack=torch.unbind,
