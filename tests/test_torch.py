@@ -177,3 +177,10 @@ def test_a_value_behind_a_huge_negative_bias_is_hidden(implementation):
     v, bias = torch.tensor([math.nan, 1.0]).view(1, 2, 1, 1), torch.tensor([[[[torch.finfo().min, 0.0]]]])
     with unifops.use(implementation):
         assert unifops.attention(torch.ones(1, 1, 1, 1), torch.ones(1, 2, 1, 1), v, attn_mask=bias).item() == 1
+
+
+def test_a_conv_state_may_be_overwritten_before_the_backward_pass():
+    weight, state = torch.ones(1, 2, requires_grad=True), torch.full((1, 1, 1), 3.0)
+    out, new = unifops.causal_conv1d(torch.full((1, 1, 1), 5.0), weight, state=state)
+    state.copy_(new.detach())
+    assert torch.autograd.grad(out.sum(), weight)[0].tolist() == [[3, 5]]

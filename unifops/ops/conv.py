@@ -54,7 +54,10 @@ def causal_conv1d(
     tokens = read_padding(check, lengths, mask, cu_seqlens)
     if state is not None and check.array("state", state, ("sequences", "history", "channels")) != dtype:
         state = check.cast(state, dtype)
+    call = check.call()
+    if call.needs_grad and state is not None:  # callers write the new state over it before the backward pass reads it
+        state = check.framework.xp.concat((state,), axis=0)
 
     arguments = Conv(x, weight, bias, state, activation is not None, dilation, tokens, check.flag("donate", donate))
-    result: tuple[Array, Array] = dispatch(check.call(), arguments)
+    result: tuple[Array, Array] = dispatch(call, arguments)
     return result
