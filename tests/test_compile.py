@@ -184,6 +184,12 @@ def test_values_are_clamped_and_padding_may_be_nan():
     assert out[..., 0].tolist() == [[1, 3, 5], [0, 0, 0]]
 
 
+def test_packed_scales_work_in_inference_mode():
+    round_trip = compiled(lambda scales: unifops.unpack_ue8m0(unifops.pack_ue8m0(scales), 3))
+    with torch.inference_mode():
+        assert round_trip(torch.tensor([0.5, 1.0, 2.0**100])).tolist() == [0.5, 1.0, 2.0**100]
+
+
 def test_use_applies_when_the_graph_runs():
     function, x = compiled(lambda x: unifops.rms_norm(x, x[0])), torch.ones(2, 3, dtype=torch.float64)
     function(x)

@@ -6,7 +6,12 @@ from unifops.float8 import E8M0_BIAS
 from unifops.plugin import FLOATS, Array, Framework
 from unifops.reference.arrays import cast, look_up, pad
 
-_E8M0_VALUES = np.append(2.0 ** (np.arange(255) - E8M0_BIAS), np.nan).astype(np.float32)
+# Not an array, which `torch.compile` fails to guard in inference mode.
+_E8M0_VALUES = *(2.0 ** (field - E8M0_BIAS) for field in range(255)), np.nan
+
+
+def _from_fields(framework: Framework, fields: Array) -> Array:
+    return look_up(framework, np.array(_E8M0_VALUES, np.float32), fields)
 
 
 def as_bytes(framework: Framework, codes: Array) -> Array:
@@ -15,7 +20,7 @@ def as_bytes(framework: Framework, codes: Array) -> Array:
 
 def power_of_two(framework: Framework, exponents: Array) -> Array:
     """Exactly `2 ** exponents` in float32, for whole exponents from -127 to 127."""
-    return look_up(framework, _E8M0_VALUES, exponents + E8M0_BIAS)
+    return _from_fields(framework, exponents + E8M0_BIAS)
 
 
 def decode_scales(framework: Framework, scales: Array, count: int) -> Array:
@@ -24,9 +29,9 @@ def decode_scales(framework: Framework, scales: Array, count: int) -> Array:
     if dtype in FLOATS:
         return cast(xp, scales, xp.float32)
     if dtype != "int32":
-        return look_up(framework, _E8M0_VALUES, as_bytes(framework, scales))
+        return _from_fields(framework, as_bytes(framework, scales))
     fields = xp.stack([xp.bitwise_and(scales >> shift, 0xFF) for shift in (0, 8, 16, 24)], axis=-1)
-    return look_up(framework, _E8M0_VALUES, xp.reshape(fields, (*scales.shape[:-1], 4 * scales.shape[-1]))[..., :count])
+    return _from_fields(framework, xp.reshape(fields, (*scales.shape[:-1], 4 * scales.shape[-1]))[..., :count])
 
 
 def pack_scales(framework: Framework, scales: Array) -> Array:
