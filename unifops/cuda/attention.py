@@ -1,7 +1,7 @@
 from typing import NamedTuple
 
 from unifops.arguments import Attention, Past, RopeAttention, Scoring
-from unifops.cuda.launch import TokenView, gpu, launch, power_of_two, splits, tile_count, tiles, token_view
+from unifops.cuda.launch import TokenView, gpu, launch, power_of_two, splits, tile_count, tiles, token_view, typical_time
 from unifops.cuda.memory import empty, on_device, reclaimed, zeros
 from unifops.cuda.rope import Cached, Move, rotate
 from unifops.padding import Tokens
@@ -133,9 +133,8 @@ def _attend(call: Call, queries: Queries, keys: Keys, mask: Array | None, scorin
 
 
 def _tiling(call: Call, shape: Shape, tokens: Tokens) -> tuple[Tile, dict[str, int]]:
-    typical = tiles(tokens.time, max(tokens.sequences, 1)) if tokens.packed else tokens.time
     dim, values = (min(power_of_two(size, 16), 256) for size in shape[2:])
-    few = typical * power_of_two(shape.group) <= 32
+    few = typical_time(tokens) * power_of_two(shape.group) <= 32
     if call.dtype == "float32":
         rows, keys, dim, values, warps, stages = 16 if few else 32, 32, min(dim, 32), min(values, 128), 4, 2
     elif few:

@@ -5,7 +5,7 @@ import importlib
 import os
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
 from typing import Any, NamedTuple
 
@@ -87,6 +87,11 @@ def splits(call: Call, programs: int, most: int) -> int:
     return max(min(2 * gpu(call).processors // max(programs, 1), most), 1)
 
 
+def typical_time(tokens: Tokens) -> int:
+    """A sequence's length, as far as shapes tell."""
+    return tiles(tokens.time, max(tokens.sequences, 1)) if tokens.packed else tokens.time
+
+
 def tile_count(tokens: Tokens, size: int) -> int:
     """Enough tiles of `size` tokens for every sequence, whatever their lengths. `tile_of` places each."""
     if tokens.packed:
@@ -131,8 +136,18 @@ def launch(call: Call, kernel: str, grid: tuple[int, ...], *arguments: Any, **op
     if (active := recording.get()) is not None:
         active.launches.append(Launch(kernel, grid, arguments, options))
     elif interpreting():
-        with _interpreter, np.errstate(all="ignore"):
+        with _interpreter, np.errstate(all="ignore"), _unchecked():
             kernel_named(kernel)[grid](*arguments, **options)
     else:
         with bridge(call).selected(call.like):
             kernel_named(kernel)[grid](*arguments, **options)
+
+
+def _unchecked() -> AbstractContextManager[object]:
+    """The interpreter spends a third of its time on checks for integer overflow, whose answers it throws away."""
+    from dataclasses import replace
+    from unittest.mock import patch
+
+    from triton.runtime.interpreter import interpreter_builder as builder
+
+    return patch.object(builder, "options", replace(builder.options, sanitize_overflow=False))

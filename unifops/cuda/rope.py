@@ -3,14 +3,14 @@ from functools import partial
 from typing import NamedTuple
 
 from unifops.arguments import ApplyRope, Rotation
-from unifops.cuda.launch import TokenView, View, gpu, launch, power_of_two, tile_count, tiles, token_view, views_of
+from unifops.cuda.launch import TokenView, View, gpu, launch, power_of_two, tile_count, tiles, token_view, typical_time, views_of
 from unifops.cuda.memory import empty, on_device, table
 from unifops.padding import Tokens
 from unifops.plugin import Array, Call
 from unifops.rotary import RopeTable
 
 _TILE = 1024  # pairs; 16 bytes of each half for every thread of four warps
-_MOST_HEADS = 16
+_HEADS = 8
 
 
 class Move(NamedTuple):
@@ -95,12 +95,12 @@ def rotate(
         rope, angles = rotation.rope, _angles(call, rotation, tokens, view, cached)
         pairs, interleaved = rope.cos.shape[2] if isinstance(rope, RopeTable) else rope.dim // 2, rope.interleaved
     shapes = tuple(Shape(*move.x.shape[2:], pairs * move.rotated, move.appended) for move in moves)
-    tile_pairs = min(power_of_two(pairs), 128)
-    copied = min(power_of_two(max(shape.dim - 2 * shape.pairs for shape in shapes)), 128)
-    size = 1 if tokens.time <= tokens.sequences**tokens.packed else _TILE // max(tile_pairs, copied, 16)
+    tile_pairs = min(power_of_two(pairs), 64)
+    copied = min(power_of_two(max(shape.dim - 2 * shape.pairs for shape in shapes)), 64)
+    size = 1 if typical_time(tokens) <= 1 else _TILE // max(tile_pairs, copied, 16)
     programs = tile_count(tokens, size)
-    # More heads to a program share the cost of its angles, as long as programs are left for every multiprocessor.
-    heads = _MOST_HEADS if programs >= gpu(call).processors else 1
+    # A program's heads share the cost of its angles. A small decode step would rather have them side by side.
+    heads = _HEADS if size > 1 or programs >= gpu(call).processors else 1
     launch(
         call, "rope.rotate", (programs, sum(tiles(shape.heads, heads) for shape in shapes)),
         tuple(Views(*views_of(call, *move[:3])) for move in moves), view, angles, *cached, shapes=shapes,
