@@ -10,7 +10,7 @@ from unifops_conformance import Outcome, Report, conform, exports, runner, selec
 
 IMPLEMENTATIONS = {name: {"cpu", "reference"} for name in ("numpy", "torch", "paddle", "mlx", "jax")}
 IMPLEMENTATIONS |= {"onnx": {"reference"}, "array_api_strict": {"reference"}}
-NATIVE = {"mlx": "mx.fast", "onnx": "fused"}
+NATIVE = {"mlx": "mx.fast", "onnx": "fused", "torch": "sdpa"}
 LACKING = {"paddle": {"float8_e8m0fnu"}, "mlx": {"float8_e8m0fnu"}, "onnx": {"float8_e8m0fnu", "bfloat16"}}
 LACKING["array_api_strict"] = {"float8_e8m0fnu", "bfloat16", "float16"}
 ROWS = [

@@ -116,6 +116,9 @@ class TritonBridge(ABC):
     def selected(self, array: Array) -> AbstractContextManager[object]:
         """A context in which Triton launches on the device that holds the array."""
 
+    attend: Callable[..., Array] | None = None
+    """The framework's fused attention in float32, as `Natives.attend`, which is used wherever it serves."""
+
 
 class Framework(ABC):
     """An array library, registered under the `unifops.frameworks` entry point group."""
@@ -176,6 +179,12 @@ class Framework(ABC):
     def device(self, array: Array) -> Any:
         """What the namespace's `device=` arguments take."""
         return array.device
+
+    def find_device(self, name: str) -> Any:
+        """The device that a command's `--device` names, such as "cuda:1", or a LookupError that says why not."""
+        if name != "cpu":
+            raise LookupError("takes no --device but cpu")
+        return self.cpu
 
     def has_float64(self, device: Any) -> bool:
         return True

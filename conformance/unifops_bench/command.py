@@ -3,6 +3,7 @@
 import argparse
 from pathlib import Path
 
+from unifops.options import at_least, names
 from unifops.threads import MAX_THREADS
 
 
@@ -13,28 +14,18 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--shape", action="append", default=[], help="one of your own, such as 'delta time=64 dtype=bfloat16'")
     add("--list", action="store_true", help="show the workloads and every op's parameters, and time nothing")
 
-    add = parser.add_argument_group("how").add_argument
-    add("--framework", type=_names, metavar="NAMES", help="only these and their peers, such as numpy,torch,onnx")
-    add("--peer", type=_names, default=("",), metavar="TEXTS", help="only peers whose names contain one of these")
+    add, count = parser.add_argument_group("how").add_argument, at_least(1, at_most=MAX_THREADS)
+    add("--framework", type=names, metavar="NAMES", help="only these and their peers, such as numpy,torch,onnx")
+    add("--peer", type=names, default=("",), metavar="TEXTS", help="only peers whose names contain one of these")
     add("--implementation", metavar="NAME", help="force one of ours, such as reference")
     add("--ggml", type=Path, metavar="FOLDER", help="add llama.cpp as a peer, from the folder with its libggml-cpu")
-    add("--threads", type=_count, metavar="N", help="for every contender (all cores)")
-    add("--rounds", type=_count, metavar="N", help="turns per contender (7, or 3 in a sweep)")
+    add("--threads", type=count, metavar="N", help="for every contender (all cores)")
+    add("--rounds", type=count, metavar="N", help="turns per contender (7, or 3 in a sweep)")
 
     add = parser.add_argument_group("files to write").add_argument
     add("--json", type=Path, metavar="FILE", help="every measurement, with the processor, versions and command")
     add("--markdown", type=Path, metavar="FILE", help="tables of the results")
     add("--chart", type=Path, metavar="FILE.svg", help="a bar chart of the ratios")
-
-
-def _names(text: str) -> tuple[str, ...]:
-    return tuple(dict.fromkeys(text.split(",")))
-
-
-def _count(text: str) -> int:
-    if not (text.isdecimal() and 1 <= int(text) <= MAX_THREADS):
-        raise argparse.ArgumentTypeError(f"must be an integer from 1 to {MAX_THREADS}, got {text!r}")
-    return int(text)
 
 
 def run(arguments: argparse.Namespace) -> int:

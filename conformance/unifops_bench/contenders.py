@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from importlib.util import find_spec
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from unifops.plugin import Array, Framework, HostArray
 from unifops.registry import load_framework
@@ -78,6 +78,16 @@ def tiles(work: Matrix) -> tuple[int, int, int, int]:
     rows, columns = work.block.rows or work.rows, work.block.columns or work.columns
     require(work.rows % rows == work.columns % columns == 0, "takes no short edge blocks")
     return work.rows // rows, rows, work.columns // columns, columns
+
+
+def fp8_step(work: Matrix, quantize: Callable[..., Any], dequantize: Callable[..., Array]) -> Callable[..., Array]:
+    """The workload's op, from a peer's `quantize(x)` and `dequantize(codes, scales)`."""
+    steps: dict[str, Callable[..., Array]] = {
+        "fp8_quantize": lambda x: quantize(x)[0],
+        "fp8_dequantize": dequantize,
+        "fp8_fake_quantize": lambda x: dequantize(*quantize(x)),
+    }
+    return steps[work.op]
 
 
 def require_room_for_scores(work: Attending, planes: int) -> None:

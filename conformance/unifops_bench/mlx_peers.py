@@ -8,7 +8,7 @@ import mlx.core as mx
 from mlx import nn
 
 from unifops_bench import workloads
-from unifops_bench.contenders import Contender, Run, Settings, on_framework, require, tiles
+from unifops_bench.contenders import Contender, Run, Settings, fp8_step, on_framework, require, tiles
 from unifops_bench.suites import Row
 from unifops_bench.workloads import ROPE_BASE, Attending, Matrix, Rotated, Workload
 
@@ -69,11 +69,7 @@ def _fp8(work: Matrix) -> Run:
         wide = mx.from_fp8(codes, mx.float32).reshape(shape)
         return (wide * scales[:, None, :, None]).astype(getattr(mx, work.dtype))
 
-    return {
-        "fp8_quantize": lambda: quantize(**given)[0],
-        "fp8_dequantize": lambda: dequantize(**given),
-        "fp8_fake_quantize": lambda: dequantize(*quantize(**given)),
-    }[work.op]
+    return partial(fp8_step(work, quantize, dequantize), **given)
 
 
 def _linear(work: workloads.Linear) -> Run:

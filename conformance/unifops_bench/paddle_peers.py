@@ -11,7 +11,16 @@ from paddle.nn import functional
 
 import unifops
 from unifops_bench import workloads
-from unifops_bench.contenders import Contender, Run, Settings, on_framework, require, require_room_for_scores, tiles
+from unifops_bench.contenders import (
+    Contender,
+    Run,
+    Settings,
+    fp8_step,
+    on_framework,
+    require,
+    require_room_for_scores,
+    tiles,
+)
 from unifops_bench.suites import Row
 from unifops_bench.workloads import FLOAT8, Arrays, Attending, Matrix, Rotated
 
@@ -93,11 +102,7 @@ def _fp8(work: Matrix) -> Run:
     def dequantize(codes: Tensor, scales: Tensor) -> Tensor:
         return (codes.astype("float32").reshape(shape) * scales[:, None, :, None]).astype(work.dtype)
 
-    return {
-        "fp8_quantize": lambda: quantize(**given)[0],
-        "fp8_dequantize": lambda: dequantize(**given),
-        "fp8_fake_quantize": lambda: dequantize(*quantize(**given)),
-    }[work.op]
+    return partial(fp8_step(work, quantize, dequantize), **given)
 
 
 def _linear(work: workloads.Linear) -> Run:

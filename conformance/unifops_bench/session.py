@@ -3,7 +3,7 @@
 import os
 import shlex
 import sys
-from argparse import Namespace
+from argparse import ArgumentTypeError, Namespace
 from collections.abc import Callable
 from pathlib import Path
 
@@ -11,6 +11,7 @@ from tqdm import tqdm
 
 import unifops
 from unifops.checks import either
+from unifops.options import writable
 from unifops_bench import chart, shapes, worker
 from unifops_bench.contenders import MODULES, Settings, installed
 from unifops_bench.report import LEGEND, Report, details
@@ -27,7 +28,7 @@ def run(arguments: Namespace) -> int:
             print(*map(_listed, rows), "\nOps and defaults, for --shape:", shapes.defaults(), sep="\n")
             return 0
         _measure(rows, arguments.threads or unifops.get_num_threads(), settings, report)
-    except ValueError as error:
+    except (ValueError, ArgumentTypeError) as error:
         print(f"unifops bench: {error}", file=sys.stderr)
         return 2
     except KeyboardInterrupt:
@@ -59,19 +60,15 @@ def _rows(arguments: Namespace) -> list[Row]:
 
 
 def _settings(arguments: Namespace) -> Settings:
-    frameworks = arguments.framework or tuple(installed())
+    frameworks = tuple(dict.fromkeys(arguments.framework or installed()))
     if unknown := [name for name in frameworks if name not in installed()]:
         raise ValueError(f"--framework takes {either(installed())}, got {', '.join(map(repr, unknown))}")
     rounds = arguments.rounds or (3 if arguments.sweep else 7)
-    return Settings(frameworks, rounds, arguments.implementation, arguments.peer, arguments.ggml)
+    return Settings(frameworks, rounds, arguments.implementation, tuple(arguments.peer), arguments.ggml)
 
 
 def _files(arguments: Namespace) -> dict[str, Path]:
-    files: dict[str, Path] = {option: path for option in _WRITERS if (path := getattr(arguments, option))}
-    for option, path in files.items():
-        place = path if path.exists() else path.parent
-        if path.is_dir() or not path.parent.is_dir() or not os.access(place, os.W_OK):
-            raise ValueError(f"--{option} must be a file that can be written, got {path}")
+    files = {option: writable(path) for option in _WRITERS if (path := getattr(arguments, option))}
     if "chart" in files and files["chart"].suffix.lower() != ".svg":
         raise ValueError(f"--chart must end in .svg, got {files['chart']}")
     if len({path.resolve() for path in files.values()}) < len(files):

@@ -1,15 +1,14 @@
 """Check every implementation of every op against a float64 oracle and the contract's laws."""
 
 import argparse
-import os
 import sys
 from collections import Counter
-from collections.abc import Callable
 from contextlib import closing, suppress
-from pathlib import Path
 from typing import TYPE_CHECKING
 
-from .filters import add_filters, chosen_filters, names
+from unifops.options import at_least, names, writable
+
+from .filters import add_filters, chosen_filters
 
 if TYPE_CHECKING:
     from .runner import Check, Result
@@ -19,25 +18,8 @@ _MOST_DEFAULT_JOBS = 8  # each holds every framework in memory
 _EXPORTS = {"json": "every result", "junit": "every result as JUnit XML", "markdown": "a table of what is supported"}
 
 
-def _at_least(least: int) -> Callable[[str], int]:
-    def integer(text: str) -> int:
-        if int(text) < least:
-            raise argparse.ArgumentTypeError(f"must be at least {least}, got {text}")
-        return int(text)
-
-    return integer
-
-
 def _choices(text: str) -> tuple[int, ...]:
     return tuple(map(int, names(text)))
-
-
-def _writable(text: str) -> Path:
-    """Checked now, so that a long run is not lost to a typing error."""
-    path = Path(text)
-    if path.is_dir() or not os.access(path if path.exists() else path.parent, os.W_OK):
-        raise argparse.ArgumentTypeError(f"cannot write a file at {text}")
-    return path
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -46,19 +28,20 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     listed = {"type": names, "action": "extend", "default": [], "metavar": "NAMES"}
     add("--require", **listed, help="fail unless something passes on each of these frameworks or implementations")  # type: ignore[arg-type]
     add("--subject", action="append", metavar="MODULE:NAME", help="check this Function or Layer, or a list of them")
+    add("--device", default="cpu", metavar="NAME", help="where the arrays are, such as cuda or cuda:1 (cpu)")
     add("--deep", action="store_true", help=f"sample nothing, and search with {_DEEP_EXAMPLES} examples")
-    add("--examples", type=_at_least(1), metavar="N", help="calls that Hypothesis tries for each op and dtype")
-    add("--seed", type=_at_least(0), default=0, metavar="N", help="draw other inputs")
+    add("--examples", type=at_least(1), metavar="N", help="calls that Hypothesis tries for each op and dtype")
+    add("--seed", type=at_least(0), default=0, metavar="N", help="draw other inputs")
     add("--choices", type=_choices, default=(), metavar="N,N", help="repeat the example that a failure names")
     add(
         "--jobs",
-        type=_at_least(0),
+        type=at_least(0),
         metavar="N",
         help="processes to run checks in, or 0 for this one; default: one per core",
     )
-    add("--timeout", type=_at_least(1), default=600, metavar="SECONDS", help="for one check (600)")
+    add("--timeout", type=at_least(1), default=600, metavar="SECONDS", help="for one check (600)")
     for kind, content in _EXPORTS.items():
-        add(f"--{kind}", type=_writable, metavar="FILE", help=f"write {content}")
+        add(f"--{kind}", type=writable, metavar="FILE", help=f"write {content}")
 
 
 def run(arguments: argparse.Namespace) -> int:
@@ -70,19 +53,22 @@ def run(arguments: argparse.Namespace) -> int:
 
     filters = chosen_filters(arguments)
     examples = arguments.examples or (_DEEP_EXAMPLES if arguments.deep else Effort.examples)
-    effort, frameworks = Effort(examples, arguments.seed, arguments.choices), filters.get("framework", ())
-    missing = {} if arguments.subject else discovery.installed(frameworks).missing
+    effort, device = Effort(examples, arguments.seed, arguments.choices), arguments.device
+    frameworks, missing = ({}, {}) if arguments.subject else discovery.installed(filters.get("framework", ()))
+    bound, unable = runner.bindings(frameworks.values(), device)
     try:
-        adapters = [(each, place) for place in arguments.subject or () for each in discovery.subjects_at(place)]
-        checks = runner.matrix(adapters or [(each, None) for each in runner.bindings(frameworks)], effort, filters)
+        adapters = [(each.on(device), at) for at in arguments.subject or () for each in discovery.subjects_at(at)]
+        if not (adapters or bound):
+            raise LookupError(f"nothing can run on --device {device}")
+        checks = runner.matrix(adapters or [(each, None) for each in bound], effort, filters)
     except LookupError as error:
-        reasons = (f"{module} {why}" for module, why in missing.items())
+        reasons = (f"{name} {why}" for name, why in (missing | unable).items())
         print(f"unifops conform: {error}", *reasons, sep="\n  ", file=sys.stderr)
         return 2
 
     offered = {name for check in checks for name in (check.subject.framework.name, check.subject.implementation)}
     if absent := [name for name in arguments.require if name not in offered]:
-        report = Report([], discovery.installed().missing, required=absent)
+        report = Report([], missing | unable, required=absent)
     else:
         kept = checks if arguments.deep or "case" in filters else runner.sampled(checks, effort.seed)
         left_out = Counter(str(check.subject) for check in checks) - Counter(str(check.subject) for check in kept)

@@ -21,6 +21,7 @@ def as_json(report: Report) -> str:
         failure = {"law": law, "rerun": result.command()} if outcome is Outcome.FAILED else {}
         return {
             **result.check.labels,
+            "device": result.check.subject.device,
             "outcome": outcome.value,
             "detail": detail,
             **failure,
@@ -73,7 +74,7 @@ def as_junit(report: Report) -> str:
 
 def as_markdown(report: Report) -> str:
     """For each subject and op, the dtypes in which something passed and nothing failed."""
-    ops = list(dict.fromkeys(result.check.case.op for result in report.results))
+    ops = report.ops
     rows = [["Passes in", *(f"`{op}`" for op in ops)], ["---"] * (len(ops) + 1)]
     for subject, by_op in report.cells().items():
         rows.append([_MARKUP.sub(r"\\\1", subject), *(support(by_op.get(op, ())) for op in ops)])

@@ -5,6 +5,8 @@ from collections.abc import Iterable, Mapping, Sequence
 from fnmatch import fnmatchcase
 from typing import Protocol, TypeVar
 
+from unifops.options import names
+
 Filters = Mapping[str, Sequence[str]]
 
 _MOST_LISTED = 20
@@ -23,10 +25,6 @@ class Labelled(Protocol):
 
 
 Item = TypeVar("Item", bound=Labelled)
-
-
-def names(text: str) -> list[str]:
-    return [name.strip() for name in text.split(",")]
 
 
 def add_filters(parser: argparse.ArgumentParser, labels: Iterable[str] = _EXAMPLES) -> None:

@@ -39,6 +39,10 @@ class Report:
     unreached: int = 0
 
     @property
+    def ops(self) -> list[str]:
+        return list(dict.fromkeys(result.check.case.op for result in self.results))
+
+    @property
     def totals(self) -> Counter[Outcome]:
         return Counter(result.outcome for result in self.results)
 
@@ -86,7 +90,7 @@ class Report:
             yield f"... and {len(families) - _FAILURES_SHOWN} more failing cases, which --json and --junit list"
 
     def _table(self) -> str:
-        ops = list(dict.fromkeys(result.check.case.op for result in self.results))
+        ops = self.ops
         if not ops:
             return ""
         rows = [["passed/checks", *(_HEADINGS.get(op, op) for op in ops)]]

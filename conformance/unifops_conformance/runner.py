@@ -16,6 +16,8 @@ from typing import NamedTuple
 import numpy as np
 
 import unifops
+from unifops.options import names
+from unifops.plugin import Framework
 
 from . import filters
 from .cases import CASES, Case
@@ -124,6 +126,8 @@ class Result(NamedTuple):
         """The command that repeats this check alone, or the call for an adapter that was given in Python."""
         check, effort, choices = self.check, self.check.effort, self.verdict.choices
         options: dict[str, object] = {"subject": check.place, **check.labels, "seed": effort.seed}
+        if check.subject.device != "cpu":
+            options["device"] = check.subject.device
         if check.case.name == SEARCH:
             options |= {"choices": choices} if choices else {"examples": effort.examples}
         given = {name: value for name, value in options.items() if value}
@@ -150,18 +154,20 @@ def _verdict(error: BaseException, law: str) -> Verdict:
     return Verdict(Outcome.FAILED, "".join(traceback.format_exception(error, limit=-3)).rstrip(), law)
 
 
-def bindings(frameworks: Sequence[str] = ()) -> list[Subject]:
-    """Every implementation on every installed framework. Naming some spares importing the others."""
-    return [
-        Subject(framework, name)
-        for framework in installed(frameworks).frameworks.values()
-        for name in dict.fromkeys(
-            each.name
-            for op in unifops.OPS
-            for each in unifops.implementations(op, framework)
-            if not each.unavailable("cpu")
-        )
-    ]
+def bindings(frameworks: Iterable[Framework], device: str = "cpu") -> tuple[list[Subject], dict[str, str]]:
+    """Every implementation that can run on the device, and by name why each other one, or its framework, cannot."""
+    subjects, reasons, kind = list[Subject](), dict[str, str](), device.partition(":")[0]
+    for framework in frameworks:
+        try:
+            framework.find_device(device)
+        except LookupError as error:
+            reasons[framework.name] = str(error)
+            continue
+        every = [each for op in unifops.OPS for each in unifops.implementations(op, framework)]
+        able = dict.fromkeys(each.name for each in every if not each.unavailable(kind))
+        subjects += (Subject(framework, name).on(device) for name in able)
+        reasons |= {each.name: str(each.unavailable(kind)) for each in every if each.name not in able}
+    return subjects, reasons
 
 
 def checks_of(subject: Subject, effort: Effort, place: str | None = None) -> Iterator[Check]:
@@ -187,6 +193,7 @@ def select(
     implementation: Patterns = (),
     dtype: Patterns = (),
     case: Patterns = (),
+    device: str = "cpu",
     examples: int = Effort.examples,
     seed: int = 0,
     choices: tuple[int, ...] = (),
@@ -196,11 +203,14 @@ def select(
     The keywords are the command's options. A filter is a name or glob pattern, or a list of them.
 
     Raises:
-        LookupError: A pattern selects nothing.
+        LookupError: A pattern selects nothing, or the device is not there.
     """
     labels = {"op": op, "framework": framework, "implementation": implementation, "dtype": dtype, "case": case}
-    wanted = {label: filters.names(each) if isinstance(each, str) else each for label, each in labels.items() if each}
-    chosen = subjects or bindings(wanted.get("framework", ()))
+    wanted = {label: names(each) if isinstance(each, str) else each for label, each in labels.items() if each}
+    chosen = [each.on(device) for each in subjects]
+    chosen = chosen or bindings(installed(wanted.get("framework", ())).frameworks.values(), device)[0]
+    if not chosen:
+        raise LookupError(f"no installed framework has the device {device}")
     return matrix(((each, None) for each in chosen), Effort(examples, seed, choices), wanted)
 
 

@@ -2,10 +2,10 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
-from copy import deepcopy
+from copy import copy, deepcopy
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 
@@ -31,6 +31,8 @@ _PAIRS = {
     "rope_attention": "out, cache",
 }
 
+_CHECKED = {*oracle.PADDINGS, "cache"}
+
 NOT_RUN = unifops.DeclinedError, UnavailableError
 
 
@@ -53,9 +55,14 @@ def map_arrays(function: Callable[[Array], Any], argument: Any) -> Any:
     return function(argument) if isinstance(argument, np.ndarray) else argument
 
 
+def _on_host(array: Array) -> Array:
+    return array.view(HostArray) if array.dtype.kind in "ib" else array
+
+
 class Subject:
     registered = True
     """Whether it is an implementation that unifops dispatches to, and not an adapter."""
+    device = "cpu"
 
     def __init__(self, framework: Framework, implementation: str) -> None:
         self.framework, self.implementation = framework, implementation
@@ -63,7 +70,20 @@ class Subject:
             self.dtypes = tuple(filter(self.has, FLOATS))
 
     def __str__(self) -> str:
-        return f"{self.framework.name}/{self.implementation}"
+        return f"{self.framework.name}/{self.implementation}{f'@{self.device}' * (self.device != 'cpu')}"
+
+    def on(self, device: str) -> Self:
+        """The same subject, given arrays on this device.
+
+        Raises:
+            LookupError: The framework has no such device.
+        """
+        if device == self.device:
+            return self
+        self.framework.find_device(device)
+        moved = copy(self)
+        moved.device = device
+        return moved
 
     def profiles(self, of_every_op: Sequence["Profile"]) -> list["Profile"]:
         """What it can be asked to compute."""
@@ -72,9 +92,13 @@ class Subject:
     def reproducible(self, op: str) -> bool:
         return any(each.reproducible for each in self._registered(op))
 
-    @cached_property
+    @property
     def shares_memory(self) -> bool:
         """Whether the op is handed the very memory that a case laid out, and not a copy."""
+        return self.device == "cpu" and self._wraps_numpy
+
+    @cached_property
+    def _wraps_numpy(self) -> bool:
         array = np.zeros(2, np.float32)[1:]
         with suppress(Exception):  # every check will show the error
             sent = self.framework.from_numpy(array)
@@ -102,7 +126,11 @@ class Subject:
         return list(self.framework.gradients(loss, arrays))
 
     def require_refusal(self, op: str, what: str, arguments: dict[str, Any]) -> None:
-        error = self._refusal(op, what, arguments)
+        """Values are checked only on the host, so that is where indices are left, and the scales to be packed."""
+        subject = self if op in unifops.OPS else self.on("cpu")
+        if subject.device != "cpu":
+            arguments = arguments | {name: map_arrays(_on_host, arguments[name]) for name in _CHECKED & {*arguments}}
+        error = subject._refusal(op, what, arguments)
         require(op in str(error), f"the error for {what} does not name {op}: {error}")
 
     def call(self, op: str, arguments: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
@@ -134,7 +162,7 @@ class Subject:
                 return np.asarray(argument)
             case np.ndarray():
                 self._dtype(argument.dtype.name)
-                return self._view(argument) if self._needs_view(argument) else self.framework.from_numpy(argument)
+                return self._view(argument) if self._needs_view(argument) else self._placed(argument)
             case np.dtype():
                 return self._dtype(argument.name)
             case oracle.KVCache():
@@ -154,6 +182,9 @@ class Subject:
         if isinstance(result, tuple):
             return tuple(map(self.fetch, result))
         require(self.framework.owns(type(result)), f"got {type(result)}, expected an array of {self.framework.name}")
+        if self.device != "cpu":
+            found = self.framework.device(result)
+            require(found == self.framework.find_device(self.device), f"got an array on {found}, not {self.device}")
         return self.framework.to_numpy(result)
 
     def has(self, dtype: str) -> bool:
@@ -161,7 +192,7 @@ class Subject:
 
     def flushes_subnormals(self) -> bool:
         """Whether the framework's own arithmetic reads them as zero, as XLA's does. The contract allows that."""
-        tiny = self.framework.from_numpy(np.full(1, 2.0**-127, np.float32))
+        tiny = self._placed(np.full(1, 2.0**-127, np.float32))
         return self.implementation != "cpu" and not self.framework.to_numpy(tiny + tiny).any()
 
     def _registered(self, op: str) -> list[Implementation]:
@@ -176,15 +207,19 @@ class Subject:
                 return error
             raise MismatchError(f"{op} accepted {what}")
 
+    def _placed(self, array: Array) -> Any:
+        device = None if self.device == "cpu" else self.framework.find_device(self.device)
+        return self.framework.from_numpy(array, device)
+
     def _needs_view(self, array: Array) -> bool:
         return not (array.flags.c_contiguous or self.shares_memory) and self.has_strides and array.dtype.name in FLOATS
 
     def _view(self, array: Array) -> Any:
         """For a framework that copies what it is given: a transpose or a slice of its own making."""
         if array.flags.f_contiguous:
-            return self.framework.from_numpy(array.mT.copy()).mT
+            return self._placed(array.mT.copy()).mT
         beside, size = np.full_like(array, np.nan), array.shape[-1]
-        return self.framework.from_numpy(np.concatenate([beside, array, beside], axis=-1))[..., size : 2 * size]
+        return self._placed(np.concatenate([beside, array, beside], axis=-1))[..., size : 2 * size]
 
     def _dtype(self, name: str) -> Any:
         if not self.has(name):

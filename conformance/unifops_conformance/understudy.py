@@ -12,7 +12,7 @@ class Understudy(Subject):
 
     def __init__(self, trial: Trial) -> None:
         super().__init__(trial.subject.framework, "reference")
-        self._trial, self.taken = trial, 0
+        self._trial, self.taken, self.device = trial, 0, trial.subject.device
         self.fault: Exception | None = None
 
     def call(self, op: str, arguments: dict[str, Any]) -> tuple[Any, dict[str, Any]]:

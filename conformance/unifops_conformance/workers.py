@@ -16,7 +16,7 @@ from dataclasses import replace
 from importlib.machinery import ModuleSpec
 from unittest.mock import patch
 
-from .discovery import subjects_at
+from .discovery import framework_named, subjects_at
 from .runner import Check, Outcome, Result, Verdict, bindings, checks_of
 from .trial import Effort
 
@@ -25,14 +25,14 @@ _POLITE = {"OMP_WAIT_POLICY": "PASSIVE", "OPENBLAS_NUM_THREADS": "1"}
 
 
 @functools.cache
-def _checks_here(place: str | None, framework: str) -> dict[str, Check]:
-    subjects = subjects_at(place) if place else bindings([framework])
-    chosen = (each for each in subjects if each.framework.name == framework)
+def _checks_here(place: str | None, framework: str, device: str) -> dict[str, Check]:
+    subjects = subjects_at(place) if place else bindings([framework_named(framework)], device)[0]
+    chosen = (each.on(device) for each in subjects if each.framework.name == framework)
     return {str(check): check for subject in chosen for check in checks_of(subject, Effort())}
 
 
-def _run_here(place: str | None, framework: str, name: str, effort: Effort, patience: float) -> Verdict:
-    check = replace(_checks_here(place, framework)[name], effort=effort)
+def _run_here(where: tuple[str | None, str, str], name: str, effort: Effort, patience: float) -> Verdict:
+    check = replace(_checks_here(*where)[name], effort=effort)
     faulthandler.dump_traceback_later(patience, exit=True)
     try:
         return check.run().verdict
@@ -67,7 +67,7 @@ def run_in_workers(checks: Sequence[Check], jobs: int, patience: float) -> Gener
     def run(check: Check) -> Result:
         worker, started = idle.get(), time.monotonic()
         try:
-            task = check.place, check.subject.framework.name, str(check), check.effort, patience
+            task = (check.place, check.subject.framework.name, check.subject.device), str(check), check.effort, patience
             return Result(check, worker.submit(_run_here, *task).result())
         except BrokenProcessPool:
             worker = _new_worker()

@@ -8,6 +8,7 @@ import torch
 
 from unifops.buffers import Buffer
 from unifops.plugin import GPU, TritonBridge
+from unifops_torch import sdpa
 from unifops_torch.host import TorchHost, transformed
 
 
@@ -18,7 +19,22 @@ def upload(tensor: torch.Tensor, device: Any) -> torch.Tensor:
     return tensor.to(device)
 
 
+def find_device(name: str) -> torch.device:
+    try:
+        device = torch.device(name)
+    except RuntimeError:
+        raise LookupError(f"knows no device {name}") from None
+    if device.type == "cpu":
+        return torch.device("cpu")
+    accelerator = torch.accelerator.current_accelerator()
+    count = torch.accelerator.device_count() if accelerator and accelerator.type == device.type else 0
+    if (device.index or 0) >= count:
+        raise LookupError(f"{torch.__version__} finds {count or 'no'} {device.type} device{'s' * (count != 1)} here")
+    return torch.device(device.type, device.index or 0)
+
+
 class TorchTriton(TritonBridge):
+    attend: Any = staticmethod(sdpa.attend)
     strides: Any = staticmethod(torch.Tensor.stride)
 
     def __init__(self, host: TorchHost) -> None:

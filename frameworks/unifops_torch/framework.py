@@ -13,7 +13,7 @@ from torch.utils import _pytree, checkpoint
 from unifops import KVCache, RopeTable
 from unifops.plugin import Call, Derivative, Framework, HostArray
 from unifops_numpy import CARRIERS, numpy_dtype
-from unifops_torch import autograd, cuda, exporting, namespace, operators, sharding
+from unifops_torch import autograd, cuda, exporting, namespace, operators, sdpa, sharding
 from unifops_torch.host import PLAIN, TORCH_DTYPES, TorchHost, compiled_to_kernels, transformed
 
 for record in (KVCache, RopeTable):
@@ -29,6 +29,7 @@ class Torch(Framework):
     cpu = torch.device("cpu")
     host = TorchHost()
     triton = cuda.TorchTriton(host)
+    overrides = sdpa.IMPLEMENTATIONS
 
     def owns(self, cls: type) -> bool:
         return issubclass(cls, torch.Tensor)
@@ -73,6 +74,9 @@ class Torch(Framework):
             return array.numpy(force=True)
         carrier = array.view(TORCH_DTYPES[CARRIERS[name]]).numpy(force=True)
         return np.asarray(carrier.view(numpy_dtype(name)))
+
+    def find_device(self, name: str) -> torch.device:
+        return cuda.find_device(name)
 
     def has_float64(self, device: torch.device) -> bool:
         return device.type != "mps"

@@ -5,8 +5,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from unifops.arguments import Scoring
 from unifops.plugin import namespace
+from unifops_torch import sdpa
 
 _GRAIN = 32768  # torch gives a thread at least this many elements
 _VECTORS = 64  # elements that are sure to fill whole steps of its vector loops
@@ -21,15 +21,6 @@ def _silu(x: Tensor) -> Tensor:
     if not spare:
         return functional.silu(x.contiguous())
     return functional.silu(functional.pad(x.flatten(), (0, spare)))[:count].view(x.shape)
-
-
-def _attend(q: Tensor, k: Tensor, v: Tensor, mask: Tensor, scoring: Scoring) -> Tensor:
-    """A group's heads become rows, so that each key is read once. Without a mask, a row of NaN scores would give 0."""
-    (batch, heads, time, dim), key_heads = q.shape, k.shape[1]
-    rows = q.reshape(batch, key_heads, heads // key_heads * time, dim)
-    mask = mask if mask.shape[2] == 1 else mask.repeat(1, 1, heads // key_heads, 1)
-    out = functional.scaled_dot_product_attention(rows, k, v, mask, scale=scoring.scale)
-    return out.reshape(batch, heads, time, v.shape[3])
 
 
 def _overwritable(array: Tensor, *others: Tensor) -> bool:
@@ -64,7 +55,7 @@ xp = namespace(
     moveaxis=torch.movedim,  # vmap has no rule for the one that array-api-compat calls
     unstack=torch.unbind,
     add_product=Tensor.addcmul_,
-    attend=_attend,
+    attend=sdpa.attend,
     overwritable=_overwritable,
     silu=_silu,
 )

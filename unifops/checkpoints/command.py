@@ -11,6 +11,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from unifops.files import FileError
+from unifops.options import at_least
 from unifops.text import printable
 
 # The rest is imported late: every `unifops` command loads this module to build its help.
@@ -23,18 +24,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("target", metavar="DST", type=Path, help="a new or empty folder")
     parser.add_argument("--to", required=True, choices=("fp8", "bf16"))
     narrowing = parser.add_argument_group("with --to fp8")
-    narrowing.add_argument("--block", type=positive, metavar="N", help="a scale per N x N weights (default: 128)")
+    narrowing.add_argument("--block", type=at_least(1), metavar="N", help="a scale per N x N weights (default: 128)")
     narrowing.add_argument("--pow2", action="store_true", help="round the scales up to powers of two (UE8M0)")
     narrowing.add_argument(
         "--keep", action="append", default=[], metavar="NAME", help="leave these wide too, as in layers.0 or 'q_*'"
     )
     parser.set_defaults(refuse=parser.error)
-
-
-def positive(text: str) -> int:
-    if int(text) < 1:
-        raise ValueError(text)
-    return int(text)
 
 
 def run(arguments: argparse.Namespace) -> int:

@@ -1,11 +1,24 @@
 from typing import NamedTuple
 
 from unifops.arguments import Attention, Past, RopeAttention, Scoring
-from unifops.cuda.launch import TokenView, gpu, launch, power_of_two, splits, tile_count, tiles, token_view, typical_time
-from unifops.cuda.memory import empty, on_device, reclaimed, zeros
+from unifops.cuda.launch import (
+    TokenView,
+    gpu,
+    launch,
+    power_of_two,
+    splits,
+    tile_count,
+    tiles,
+    token_view,
+    typical_time,
+)
+from unifops.cuda.memory import bridge, empty, on_device, reclaimed, zeros
 from unifops.cuda.rope import Cached, Move, rotate
 from unifops.padding import Tokens
 from unifops.plugin import Array, Call
+from unifops.reference import attention as reference
+from unifops.reference import runner
+from unifops.reference.arrays import Natives
 
 _LEAST_SHARE = 256  # keys that make a program worth starting
 _MOST_SHARES = 64
@@ -49,6 +62,8 @@ class Keys(NamedTuple):
 
 def attention(call: Call, args: Attention) -> Array:
     q, k, v, mask, scoring, tokens, key_tokens = args
+    if mask is None and key_tokens.order is None and _suits_framework(call, tokens, key_tokens.time, scoring):
+        return _by_framework(call, args)
     if mask is not None:
         mask = call.framework.xp.broadcast_to(mask, (tokens.batch, *mask.shape[1:]))
     keys = Keys(k, v, key_tokens.time, token_view(call, key_tokens), Cached())
@@ -68,7 +83,20 @@ def rope_attention(call: Call, args: RopeAttention) -> tuple[Array, Array, Array
         )
         moves.append(Move(args.q, q, rest))
     rotate(call, moves, rotation, tokens, view, cached)
+    if past.keys is None and _suits_framework(call, tokens, past.capacity, scoring):
+        return _by_framework(call, Attention(q, held.keys, held.values, None, scoring, tokens, tokens)), keys, values
     return _attend(call, Queries(q, rest, tokens, view), held, None, scoring), keys, values
+
+
+def _suits_framework(call: Call, tokens: Tokens, keys: int, scoring: Scoring) -> bool:
+    """The framework's fused attention has our accuracy only in float32, and needs no mask only for a plain prompt."""
+    plain = scoring.window is None and scoring.softcap is None and scoring.sinks is None
+    prompt = tokens.order is None and tokens.batch > 0 and tokens.time == keys > 1
+    return plain and prompt and call.dtype == "float32" and bridge(call).attend is not None
+
+
+def _by_framework(call: Call, args: Attention) -> Array:
+    return runner(reference.attention, Natives(attend=bridge(call).attend))(call, args)
 
 
 def _cached(call: Call, past: Past) -> Cached:

@@ -3,7 +3,18 @@ from functools import partial
 from typing import NamedTuple
 
 from unifops.arguments import ApplyRope, Rotation
-from unifops.cuda.launch import TokenView, View, gpu, launch, power_of_two, tile_count, tiles, token_view, typical_time, views_of
+from unifops.cuda.launch import (
+    TokenView,
+    View,
+    gpu,
+    launch,
+    power_of_two,
+    tile_count,
+    tiles,
+    token_view,
+    typical_time,
+    views_of,
+)
 from unifops.cuda.memory import empty, on_device, table
 from unifops.padding import Tokens
 from unifops.plugin import Array, Call

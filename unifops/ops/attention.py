@@ -6,8 +6,9 @@ from unifops.cpu.replay import replayable
 from unifops.dispatch import dispatch
 from unifops.kv_cache import KVCache, beside, read_cache
 from unifops.ops.rope import read_rotation
+from unifops.ops.spare_slots import grown, leading_slots, with_spare_slots
 from unifops.padding import Tokens, read_mask, read_padding
-from unifops.plugin import FLOATS, Array
+from unifops.plugin import FLOATS, Array, Call
 from unifops.rotary import Rope, RopeTable
 
 _WIDEST_WINDOW = 2**31 - 1  # a wider one hides no more keys, and would overflow an index
@@ -110,10 +111,21 @@ def rope_attention(
     tokens = read_padding(check, lengths, mask, cu_seqlens)
     donate = check.flag("donate", donate)
     past, totals = _read_past(check, q, cache, tokens, check.flag("grow", grow), donate)
+    call = check.call()
+    spare = donate and _grows_unseen(call, past)
+    past = with_spare_slots(call, past) if spare else past
 
-    out, keys, values = dispatch(check.call(), RopeAttention(q, k, v, rotation, past, scoring, tokens, donate))
+    out, keys, values = dispatch(call, RopeAttention(q, k, v, rotation, past, scoring, tokens, donate))
+    if spare:
+        keys, values = leading_slots(keys, past.filled), leading_slots(values, past.filled)
     offsets = None if past.offsets is None else beside(check, q, past.offsets)
     return out, KVCache(keys, values, beside(check, q, totals), offsets)
+
+
+def _grows_unseen(call: Call, past: Past) -> bool:
+    """Whether an eager call adds to a cache whose lengths are on a GPU. A slice there must share its array's memory."""
+    eager = call.device != "cpu" and call.framework.triton is not None and not (call.traced or call.needs_grad)
+    return eager and past.keys is not None and not (on_host(past.lengths) or past.may_overflow)
 
 
 def _read_heads(check: Checker, q: Array, k: Array, v: Array, key_axis: str) -> None:
@@ -174,5 +186,5 @@ def _read_past(
         if not grow:
             raise check.wrong_value("the cache's capacity", f"at least {filled} when grow is False", capacity)
         # Only a donated cache is appended to in place, so only it gains from room to spare.
-        capacity = max(filled, capacity + capacity // 2 + 16) if donate else filled
+        capacity = grown(capacity, filled) if donate else filled
     return Past(keys, values, lengths, offsets, capacity, filled), totals

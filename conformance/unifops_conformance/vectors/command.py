@@ -7,9 +7,10 @@ from pathlib import Path
 from typing import TypeVar
 
 from unifops.files import FileError, require_vacant
+from unifops.options import names
 from unifops.text import printable
 
-from ..filters import add_filters, chosen_filters, names, narrow
+from ..filters import add_filters, chosen_filters, narrow
 
 # The rest is imported late: every `unifops` command loads this module to build its help.
 
