@@ -25,7 +25,7 @@ def test_the_public_names_are_listed():
 @pytest.mark.parametrize("op", unifops.OPS)
 def test_every_op_prefers_its_kernel(framework, op):
     on_cpu = [each.name for each in unifops.implementations(op, framework) if not each.unavailable("cpu")]
-    assert on_cpu == ["cpu", "reference"]
+    assert (on_cpu[0], on_cpu[-1]) == ("cpu", "reference")
 
 
 def test_an_explanation_accounts_for_every_candidate():
@@ -39,6 +39,7 @@ def test_an_explanation_accounts_for_every_candidate():
         "  reference  not needed: cpu is preferred",
         "causal_conv1d on torch, cpu, float64, with gradients",
         "  cpu        declined: sums in float32, and the input is float64",
+        "  triton     declined: runs on cuda, and on cpu only with TRITON_INTERPRET=1",
         "  reference  ran",
     ]
 
@@ -74,7 +75,7 @@ def test_a_forced_implementation_runs_or_raises():
 
 
 def test_an_unknown_name_is_refused():
-    with pytest.raises(ValueError, match=r"one of 'cpu', .*'reference', got 'gpu'"), unifops.use("gpu"):
+    with pytest.raises(ValueError, match=r"one of 'cpu', .*'reference', .*got 'gpu'"), unifops.use("gpu"):
         pass
 
 

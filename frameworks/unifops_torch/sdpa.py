@@ -18,13 +18,13 @@ _ALIGNMENT = 8
 
 
 def attend(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, scoring: Scoring) -> Tensor:
-    """`Natives.attend`."""
+    """`Natives.attend`. Without a mask, torch gives 0 for a row of NaN scores, so that is made up for."""
     time, count, window = q.shape[2], k.shape[2], scoring.window or k.shape[2]
     if mask is not None or time == 1 or not scoring.causal:
         return _folded(q, k, v, mask, scoring.scale)
     if time == count <= window and scoring.scale > 0:  # on a CPU, `is_causal` scales the -inf of a hidden key too
         k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], 1) for x in (k, v))  # float32 has no fused `enable_gqa`
-        return _fused(q, k, v, None, scoring.scale, causal=True)
+        return _fused(q, k, v, None, scoring.scale) + (0 * q.detach()).sum(3, keepdim=True)
 
     def block(q: Tensor, first: int) -> Tensor:
         """Any other band of keys takes a mask, which is kept small by taking a few queries at a time."""
@@ -40,18 +40,20 @@ def attend(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, scoring: Scorin
 def _folded(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, scale: float) -> Tensor:
     """A group's heads become rows, so that each key is read once."""
     (batch, heads, time, dim), key_heads = q.shape, k.shape[1]
-    if mask is not None and mask.shape[2] > 1:
+    if mask is None:
+        mask = q.new_zeros(1, 1, 1, k.shape[2])
+    elif mask.shape[2] > 1:
         mask = mask.repeat(1, 1, heads // key_heads, 1)
     out = _fused(q.reshape(batch, key_heads, heads // key_heads * time, dim), k, v, mask, scale)
     return out.reshape(batch, heads, time, v.shape[3])
 
 
-def _fused(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, scale: float, causal: bool = False) -> Tensor:
-    """Given heads that its kernels cannot take, torch stores every score. A mask means that there are few."""
-    value_dim = v.shape[3]
+def _fused(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, scale: float) -> Tensor:
+    """Causal if there is no mask. Heads are padded, since torch stores every score for any that it cannot fuse."""
+    value_dim, causal = v.shape[3], mask is None
     if not q.is_cpu:
         q, k, v = (_padded(x, x.shape[3] + -x.shape[3] % _ALIGNMENT, _ALIGNMENT) for x in (q, k, v))
-    elif mask is None:
+    elif q.shape[2] > q.shape[3]:  # otherwise the scores are smaller than a copy of the keys
         q, k, v = (_padded(x, max(q.shape[3], value_dim), 1) for x in (q, k, v))
     return functional.scaled_dot_product_attention(q, k, v, mask, is_causal=causal, scale=scale)[..., :value_dim]
 
