@@ -8,19 +8,10 @@ import mlx.core as mx
 import numpy as np
 from mlx import nn
 
-from unifops.plugin import Framework, HostArray
-from unifops_mlx import fast, namespace
+from unifops.plugin import Call, Derivative, Framework, HostArray
+from unifops_mlx import autograd, fast, namespace, tracing
 from unifops_mlx.host import MLX_DTYPES, MlxHost
 from unifops_numpy import numpy_dtype
-
-
-def _traced(arrays: Sequence[mx.array]) -> bool:
-    """MLX has no flag for this. `mx.eval` would miss `mx.grad`, under which a kernel's gradient is silently zero."""
-    try:
-        mx.async_eval([mx.stop_gradient(array) for array in arrays])
-    except ValueError:
-        return True
-    return False
 
 
 class MLX(Framework):
@@ -37,10 +28,16 @@ class MLX(Framework):
     def describe(self, arrays: Sequence[mx.array]) -> tuple[str, bool, bool]:
         if mx.default_device().type == mx.gpu:
             return "gpu", False, True  # asking would start evaluation, and cut the lazy graph short
-        return "cpu", False, _traced(arrays)
+        if not tracing.is_transforming():
+            return "cpu", False, False
+        traced = tracing.lacks_values(arrays)
+        return "cpu", not traced, traced
+
+    def evaluate(self, maths: Callable[[Call, Any], Any], call: Call, arguments: Any) -> Any:
+        return maths(call._replace(traced=call.traced or call.needs_grad), arguments)  # or it would look at values
 
     def readable(self, array: mx.array) -> bool:
-        return not _traced([array])
+        return not (tracing.is_transforming() and tracing.lacks_values([array]))
 
     def device(self, array: mx.array) -> None:
         """Memory is unified."""
@@ -58,6 +55,12 @@ class MLX(Framework):
 
     def gradients(self, loss: Callable[..., mx.array], arrays: Sequence[mx.array]) -> Sequence[mx.array]:
         return list(mx.grad(lambda leaves: loss(*leaves))(list(arrays)))
+
+    def declines_backward(self, call: Call) -> None:
+        return None
+
+    def attach(self, derivative: Derivative, arrays: Sequence[mx.array]) -> tuple[mx.array, ...]:
+        return autograd.attach(derivative, arrays)
 
     def stop_gradient(self, array: mx.array) -> mx.array:
         return mx.stop_gradient(array)

@@ -19,7 +19,8 @@ def _on_cpu() -> bool:
 
 
 def _reaches_kernels(*arrays: mx.array) -> bool:
-    return load_framework("mlx").describe(arrays) == ("cpu", False, False)
+    device, _, traced = load_framework("mlx").describe(arrays)
+    return device == "cpu" and not traced
 
 
 class DeltaNet(Graft):

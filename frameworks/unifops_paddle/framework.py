@@ -13,10 +13,10 @@ from paddle.jit.sot.infer_meta import VariableCreator
 from paddle.jit.sot.utils.exceptions import BreakGraphError, UnsupportedOperationBreak
 
 import unifops
-from unifops.plugin import Call, Framework, HostArray
+from unifops.plugin import Call, Derivative, Framework, HostArray
 from unifops.symbolic import Symbolic, map_leaves
 from unifops_numpy import CARRIERS, numpy_dtype
-from unifops_paddle import namespace
+from unifops_paddle import autograd, namespace
 from unifops_paddle.host import PADDLE_DTYPES, PaddleHost
 from unifops_paddle.static import PaddleGraph
 
@@ -82,6 +82,12 @@ class Paddle(Framework):
             leaf.stop_gradient = False
         found = paddle.grad(loss(*leaves), leaves, allow_unused=True)
         return [paddle.zeros_like(leaf) if each is None else each for leaf, each in zip(leaves, found, strict=True)]
+
+    def declines_backward(self, call: Call) -> None:
+        return None
+
+    def attach(self, derivative: Derivative, arrays: Sequence[paddle.Tensor]) -> tuple[paddle.Tensor, ...]:
+        return tuple(autograd.Kernel.apply(derivative, *arrays))
 
     def stop_gradient(self, array: paddle.Tensor) -> paddle.Tensor:
         return array.detach()

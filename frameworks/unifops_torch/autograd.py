@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 
 from unifops.plugin import Derivative
 from unifops_torch.host import PLAIN, transformed
@@ -29,7 +30,8 @@ def pulled_back(
     derivative: Derivative, arrays: Sequence[Tensor], cotangents: Sequence[Tensor | None], wanted: Sequence[int]
 ) -> dict[int, Tensor]:
     """What the kernel cannot give, such as a graph for a second derivative, the reference does."""
-    opaque = torch.is_grad_enabled() or transformed() or not all(map(_in_memory, cotangents))
+    followed = torch.is_grad_enabled() or forward_ad._current_level >= 0 or transformed()
+    opaque = followed or not all(map(_in_memory, cotangents))
     found = {} if opaque else derivative.backward(arrays, cotangents, wanted)
     if lacking := [at for at in wanted if at not in found]:
         found |= zip(lacking, _from_reference(derivative, arrays, cotangents, lacking), strict=True)
