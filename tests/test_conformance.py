@@ -34,7 +34,7 @@ def test_conforms(framework, op):
         # Declining must not become a way round the suite.
         if outcome is Outcome.DECLINED and check.subject.implementation != NATIVE.get(framework):
             assert check.subject.implementation == "cpu", report
-            assert "float64" in str(check) or check.case.family == "law/gradients_agree", report
+            assert "float64" in str(check), report
         assert outcome is not Outcome.UNAVAILABLE or detail.split()[-1] in LACKING[framework], report
 
 

@@ -9,11 +9,11 @@ import numpy as np
 import paddle
 import pytest
 import torch
+from test_torch import CALLS, prepare
 from torch.autograd import forward_ad
 from torch.utils.checkpoint import checkpoint
 
 import unifops
-from test_torch import CALLS, prepare
 
 FRAMEWORKS = unifops.frameworks()
 every_call = pytest.mark.parametrize("name", CALLS)
@@ -124,9 +124,9 @@ def test_a_donated_state_is_still_there_for_the_backward_pass(name, state_learns
 
 
 def test_only_the_arguments_are_saved():
-    (function, inputs), saved = leaves_of("conv"), []
+    (q, k, v, beta, gate, state), saved = (inputs := leaves_of("delta")[1]), []
     with torch.autograd.graph.saved_tensors_hooks(lambda x: saved.append(x.data_ptr()), lambda x: x):
-        function(*inputs)
+        unifops.gated_delta(q, k, v, beta=beta, decay=gate, state=state)
     assert saved == [each.data_ptr() for each in inputs]
 
 

@@ -1,4 +1,4 @@
-"""Gradients, autocast, tracing and devices, all of which take the reference."""
+"""Gradients, autocast, tracing and devices."""
 
 import io
 import math

@@ -45,7 +45,7 @@ def attach(derivative: Derivative, arrays: Arrays) -> tuple[mx.array, ...]:
 
 
 def _attached(results: Arrays, primals: Arrays, reference: Function, pull_back: PullBack | None = None) -> Arrays:
-    """`results`, with the derivatives of `reference(primals)`. `pull_back` is a quicker way to those of reverse mode."""
+    """`results`, with the derivatives of `reference(primals)`. `pull_back` is quicker for reverse mode."""
     back, unclaimed = pull_back or _pull_back(reference), [list(results)]  # so that the graph does not hold them
 
     def push_forward(primals: Arrays, tangents: Sequence[mx.array | None]) -> Arrays:
