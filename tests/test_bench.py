@@ -72,6 +72,28 @@ def test_a_patched_model_is_timed_beside_the_stock_one(measure, monkeypatch, sha
     assert "needs torch" in details(measure("model", "numpy"))
 
 
+@pytest.mark.parametrize(
+    ("shape", "peers"),
+    [
+        (f"{CONV} layout=transposed", {"torch.compile", "transformers"}),
+        (f"{DELTA} batch=2 padding=right layout=sliced", {"transformers"}),
+        (f"{DELTA} gate=channel l2norm=true", {"transformers"}),
+        (f"attention {HEADS} past=3 window=9 dtype=bfloat16", {"SDPA"}),
+    ],
+)
+def test_training_peers_find_our_gradient(measure, shape, peers):
+    result = measure(f"train_{shape}", "torch")
+    assert not result.errors
+    assert {each.name for each in result.peers} == peers
+    assert ", saves " in details(result)
+    assert "needs torch" in details(measure(f"train_{shape}", "numpy"))
+
+
+def test_the_delta_rule_saves_its_inputs_and_transformers_three_times_that(measure):
+    result = measure("train_delta time=128 heads=1 key_heads=1", "torch")
+    assert result.ours[0].saved_bytes == 4 * 128 * (3 * 128 + 2) < result.peers[0].saved_bytes / 3
+
+
 def test_our_graphs_run_and_a_widened_peer_is_labelled(measure):
     assert [each.name for each in measure(f"{DELTA} batch=2 padding=left", "onnx").ours] == ["unifops on onnx, fused"]
     peers = {each.name for each in measure(f"{DELTA} dtype=bfloat16", "onnx").peers}

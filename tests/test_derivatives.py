@@ -13,7 +13,9 @@ from test_torch import CALLS, prepare
 from torch.autograd import forward_ad
 from torch.utils.checkpoint import checkpoint
 
+import train_hybrid
 import unifops
+from unifops.cpu import backward, loader
 
 FRAMEWORKS = unifops.frameworks()
 every_call = pytest.mark.parametrize("name", CALLS)
@@ -45,8 +47,8 @@ def assert_close(actual, expected):
 @pytest.fixture
 def launched(monkeypatch):
     """The backward kernels that have run."""
-    names, launch = [], unifops.cpu.backward.launch
-    monkeypatch.setattr(unifops.cpu.backward, "launch", lambda name, *rest: (names.append(name), launch(name, *rest)))
+    names, launch = [], backward.launch
+    monkeypatch.setattr(backward, "launch", lambda name, *rest: (names.append(name), launch(name, *rest)))
     return names
 
 
@@ -167,6 +169,15 @@ def test_a_gradient_that_the_kernel_lacks_comes_from_the_reference(framework, la
             FRAMEWORKS[framework].gradients(loss, list(map(FRAMEWORKS[framework].from_numpy, inputs))), expected
         )
     assert len(launched) == 2
+
+
+def test_a_patched_hybrid_has_the_same_loss_curve(launched):
+    with unifops.explain() as report:
+        stock, patched = train_hybrid.main(steps=20, rows=2, length=70)
+    assert patched == pytest.approx(stock, rel=1e-4)
+    assert patched[-1] < patched[0] / 2
+    assert {each.ran for each in report.calls} == {"cpu"}
+    assert set(launched) == {name for name in loader.KERNELS if "_backward" in name}
 
 
 def converted(name, framework):

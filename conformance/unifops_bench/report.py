@@ -141,7 +141,8 @@ def _with_ratio(entry: Entry, ratio: float | None) -> str:
 
 
 def _megabytes(entry: Entry | None) -> str:
-    return "not measured" if entry is None or entry.peak_bytes is None else f"{entry.peak_bytes / 1e6:.1f}"
+    peak = "not measured" if entry is None or entry.peak_bytes is None else f"{entry.peak_bytes / 1e6:.1f}"
+    return peak if entry is None or entry.saved_bytes is None else f"{peak}, saves {entry.saved_bytes / 1e6:.1f}"
 
 
 def _share(result: Result, entry: Entry | None) -> str:

@@ -21,6 +21,8 @@ class Entry:
     ours: bool
     turns: list[float]
     peak_bytes: int | None
+    saved_bytes: int | None = None
+    """In training, what is kept for the backward pass."""
 
     @property
     def seconds(self) -> float:

@@ -15,7 +15,7 @@ from unifops_bench import memory, ours, timing
 from unifops_bench.contenders import CannotError, Contender, Run, Settings, plugin
 from unifops_bench.results import Entry, Result
 from unifops_bench.suites import Row
-from unifops_bench.workloads import FLOAT8, Model, Quantize, Sequences, Workload
+from unifops_bench.workloads import FLOAT8, Model, Quantize, Sequences, Training, Workload
 
 # Of the output's norm: rounding passes, and a different computation does not.
 _AGREEMENT = {"float32": 0.003, "float16": 0.01, "bfloat16": 0.02}
@@ -27,13 +27,16 @@ def measure(row: Row, settings: Settings) -> Result:
     if isinstance(work, Model) and "transformers" not in libraries(settings):
         result.left_out["unifops on torch"] = "a model needs torch and transformers"
         return result
+    if isinstance(work, Training) and "torch" not in settings.frameworks:
+        result.left_out["unifops on torch"] = "training needs torch"
+        return result
     contenders = {
         each.name: each
         for each in _contenders(row._replace(workload=work), settings)
         if each.ours or any(text.lower() in each.name.lower() for text in settings.peers)
     }
     framework = _standard(work)
-    build = contenders["unifops on torch"].build if isinstance(work, Model) else partial(ours.eager, framework, work)
+    build = contenders["unifops on torch"].build if framework == "torch" else partial(ours.eager, framework, work)
     expected = _values(work, build()(), framework, pads_like_us=True)
     runs: dict[str, Run] = {}
     with unifops.use(settings.implementation) if settings.implementation else nullcontext():
@@ -49,7 +52,8 @@ def measure(row: Row, settings: Settings) -> Result:
                     result.left_out[name] = _one_line(error)
         peaks = {name: memory.peak_bytes(run) for name, run in runs.items()}
         for name, turns in timing.interleave(runs, settings.rounds).items():
-            result.entries.append(Entry(name, contenders[name].framework, contenders[name].ours, turns, peaks[name]))
+            who, saved = contenders[name], getattr(runs[name], "saved_bytes", lambda: None)()
+            result.entries.append(Entry(name, who.framework, who.ours, turns, peaks[name], saved))
     return result
 
 
@@ -61,12 +65,15 @@ def libraries(settings: Settings) -> list[str]:
 
 def _standard(work: Workload) -> str:
     """The framework on which we make the output that all must match."""
-    return "torch" if isinstance(work, Model) else "numpy"
+    return "torch" if isinstance(work, Model | Training) else "numpy"
 
 
 def _contenders(row: Row, settings: Settings) -> Iterator[Contender]:
     if isinstance(row.workload, Model):
         yield from import_module("unifops_bench.models").contenders(row.workload)
+        return
+    if isinstance(row.workload, Training):
+        yield from import_module("unifops_bench.training").contenders(row.workload)
         return
     for name in settings.frameworks:
         if plugin(name).host:

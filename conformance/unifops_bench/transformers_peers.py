@@ -19,7 +19,7 @@ from unifops_bench.suites import Row
 from unifops_bench.workloads import Attending, Rotated
 
 _CHUNKED_FROM = 16  # tokens; its models chunk from 2, which is slower
-_DELTA_RULES = {
+DELTA_RULES = {
     "head": (modeling_qwen3_5.torch_recurrent_gated_delta_rule, modeling_qwen3_5.torch_chunk_gated_delta_rule),
     "channel": (modeling_kimi_linear.recurrent_kimi_delta_attention, modeling_kimi_linear.chunk_kimi_delta_attention),
 }
@@ -32,7 +32,7 @@ def _conv(work: workloads.Conv) -> Run:
 
 
 def _delta(work: workloads.Delta) -> Run:
-    arrays, rule = work.arrays, _DELTA_RULES.get(work.gate, _DELTA_RULES["head"])[work.time >= _CHUNKED_FROM]
+    arrays, rule = work.arrays, DELTA_RULES.get(work.gate, DELTA_RULES["head"])[work.time >= _CHUNKED_FROM]
     if work.gate == "channel":  # Kimi's has no groups of heads
         arrays = arrays | {name: arrays[name].repeat(work.heads // work.key_heads, axis=2) for name in "qk"}
     q, k, v, beta, log_decay, state = on_framework("torch", arrays).values()

@@ -347,6 +347,58 @@ class RopeAttention(Attending, Rotated):
 
 
 @dataclass(frozen=True, kw_only=True)
+class Training(Sequences):
+    """An op's forward and backward pass, with no state. `unifops_bench.training` runs it."""
+
+    @property
+    @abstractmethod
+    def out_shape(self) -> tuple[int, ...]:
+        """Of one token's output."""
+
+    def draw(self) -> Arrays:
+        return {name: each for name, each in super().draw().items() if name != "state"}  # type: ignore[safe-super]
+
+    def traffic(self) -> int:
+        """The backward pass reads the inputs and a cotangent, and writes the gradients."""
+        return 5 * super().traffic() // 2  # type: ignore[safe-super]
+
+    def flops(self) -> int:
+        return 3 * super().flops()
+
+    def problem(self) -> str | None:
+        if self.padding not in ("none", "right") or self.layers > 1:
+            return "padding must be none or right, and layers 1"
+        return super().problem()
+
+
+@dataclass(frozen=True, kw_only=True)
+class ConvTraining(Training, Conv):
+    op = "train_conv"
+
+    @property
+    def out_shape(self) -> tuple[int, ...]:
+        return (self.channels,)
+
+
+@dataclass(frozen=True, kw_only=True)
+class DeltaTraining(Training, Delta):
+    op = "train_delta"
+
+    @property
+    def out_shape(self) -> tuple[int, ...]:
+        return self.heads, self.value_dim
+
+
+@dataclass(frozen=True, kw_only=True)
+class AttentionTraining(Training, Attention):
+    op = "train_attention"
+
+    @property
+    def out_shape(self) -> tuple[int, ...]:
+        return self.heads, self.out_dim
+
+
+@dataclass(frozen=True, kw_only=True)
 class Matrix(Workload):
     dtype: Literal["float32", "bfloat16", "float16"] = "bfloat16"
     rows: int = 4096
@@ -489,5 +541,8 @@ class Model(Workload):
 
 KINDS: dict[str, type[Workload]] = {
     kind.op: kind
-    for kind in (Conv, Delta, RopeAttention, Attention, ApplyRope, Quantize, Dequantize, FakeQuantize, Linear, Model)
+    for kind in (
+        *(Conv, Delta, RopeAttention, Attention, ApplyRope, Quantize, Dequantize, FakeQuantize, Linear, Model),
+        *(ConvTraining, DeltaTraining, AttentionTraining),
+    )
 }
