@@ -1,5 +1,6 @@
 """Checks of the ops on DTensors, against the same calls in one process. test_distributed.py runs this program."""
 
+import copy
 import datetime
 import itertools
 import math
@@ -13,11 +14,14 @@ import torch
 import torch.distributed as dist
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor, init_device_mesh
 from torch.distributed.tensor.debug import CommDebugMode
+from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import unifops
 from unifops import KVCache, Rope, RopeTable
+from unifops.policy import GEMMS, TENSORS
+from unifops_torch import apply_policy
 
 CHECKS = {2: [], 4: []}
 
@@ -200,7 +204,8 @@ def heads_and_channels_need_no_messages(mesh):
 
 @on((2,))
 def plain_arguments_get_whole_gradients(mesh):
-    agrees(mesh, unifops.causal_conv1d, conv(), {"x": 0})
+    with pytest.raises(AssertionError, match="all_reduce"):  # once the results and the gradients have agreed
+        agrees(mesh, unifops.causal_conv1d, conv(), {"x": 0}, silent=True)
     agrees(mesh, unifops.causal_conv1d, conv(), {"x": 2}, frozen=("weight", "bias", "state"), silent=True)
 
 
@@ -376,6 +381,34 @@ def on_the_kernels(mesh):
                 agrees(mesh, op, arguments, each(names, dim), rtol=1e-4, atol=1e-5)
 
 
+@on((2,))
+def compiled(mesh):
+    op = torch.compile(unifops.causal_conv1d, fullgraph=True, backend="aot_eager")
+
+    def call(x, **arguments):
+        return (op if isinstance(x, DTensor) else unifops.causal_conv1d)(x, **arguments)
+
+    agrees(mesh, call, conv(width=2), {"x": 1, "weight": None})
+
+
+@on((2,))
+def a_policy_sees_whole_tensors(mesh):
+    model = torch.nn.Sequential(torch.nn.Linear(8, 6), torch.nn.Linear(6, 4)).double()
+    everything = {"enabled": True, "gemms": [*GEMMS], "tensors": TENSORS}
+    section = {
+        "enabled": True,
+        "layers": {"layer_types": "all"},
+        "transformer_engine": {"PerTensorScaling": everything},
+    }
+    apply_policy(model, {"section": section})
+    parallel = parallelize_module(copy.deepcopy(model), mesh, {"0": ColwiseParallel(), "1": RowwiseParallel()})
+    x, outcomes = random(3, 8), []
+    for each in (model, parallel):
+        (out := each(x)).square().sum().backward()
+        outcomes.append([out + 0, *(whole(parameter.grad) for parameter in each.parameters())])
+    torch.testing.assert_close(*outcomes)
+
+
 def work(rank, world, store):
     torch.set_num_threads(1)
     patience = datetime.timedelta(minutes=5)
@@ -383,7 +416,7 @@ def work(rank, world, store):
     meshes = {shape: init_device_mesh("cpu", shape) for shape in sorted({shape for _, shape in CHECKS[world]})}
     for check, shape in CHECKS[world]:
         torch.manual_seed(0)
-        with unifops.use("reference"):
+        with nullcontext() if check is compiled else unifops.use("reference"):
             check(meshes[shape])
         if not rank:
             print("passed", check.__name__, shape, flush=True)

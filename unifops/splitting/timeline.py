@@ -83,23 +83,21 @@ def gated_delta(piece: Piece, q: Array, k: Array, v: Array, **options: Any) -> A
     options |= padding | {"donate": False}
     key_dim, (*_, heads, value_dim) = q.shape[3], v.shape
     wide, rows = "float64" if check.dtype == "float64" else "float32", (tokens.sequences, heads, key_dim)
-
-    def zeros(*shape: int, dtype: Any = check.framework.dtypes[wide]) -> Array:
-        return xp.zeros(shape, dtype=dtype, device=device)
-
     if given is not None:
         check.array("state", given, ("sequences", "value_heads", "key_dim", "value_dim"))
 
-    # A piece takes a state S to `transition @ S + written`, and the state's columns do not mix. So extra columns that
-    # start as the identity and are given no values end as the transition.
-    identity = xp.eye(key_dim, value_dim + key_dim, k=value_dim, dtype=check.framework.dtypes[wide], device=device)
-    values = xp.concat((v, zeros(*v.shape[:3], key_dim, dtype=v.dtype)), axis=-1)
-    _, effect = unifops.gated_delta(q, k, values, state=xp.broadcast_to(identity, (*rows, values.shape[3])), **options)
+    # A piece takes a state S to `transition @ S + written`. So `written` is what it makes of a state of zeros, and
+    # `transition` what it makes of the identity when every value is zero.
+    _, written = unifops.gated_delta(q, k, v, **options)
+    identity = xp.broadcast_to(xp.eye(key_dim, dtype=written.dtype, device=device), (*rows, key_dim))
+    nothing = xp.broadcast_to(xp.zeros(key_dim, dtype=v.dtype, device=device), (*v.shape[:3], key_dim))
+    _, transition = unifops.gated_delta(q, k, nothing, state=identity, **options)
     active = check.cast(beside(check, q, tokens.counts()) > 0, wide)[:, None, None, None]
-    summaries = piece.gather(xp.concat((effect, xp.broadcast_to(active, (*rows, 1))), axis=-1))
+    summaries = piece.gather(xp.concat((written, transition, xp.broadcast_to(active, (*rows, 1))), axis=-1))
+    start = xp.zeros_like(written) if given is None else check.cast(given, wide)
 
     def chain(_: object, summaries: Array) -> tuple[Array, Array]:
-        states = [zeros(*rows, value_dim) if given is None else check.cast(given, wide)]
+        states = [start]
         for summary in xp.unstack(summaries):
             written, transition, active = summary[..., :value_dim], summary[..., value_dim:-1], summary[..., -1:] != 0
             states.append(xp.where(active, transition @ states[-1] + written, states[-1]))

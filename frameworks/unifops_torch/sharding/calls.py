@@ -44,12 +44,12 @@ def run(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, A
     plan = Plan(op, axes, sharded, allowed)
     local = values | plan.parts({path: values[path] for path in paths if hasattr(values.get(path), "shape")})
 
-    if axes.summed in plan.cuts and axes.summed and isinstance(bias := local.get("bias"), Tensor):
+    if axes.summed and plan.count(axes.summed) > 1 and isinstance(bias := local.get("bias"), Tensor):
         # It is added once. The others keep it in their graphs, so that all take part in summing its gradient.
         local["bias"] = bias.where(torch.tensor(plan.rank(axes.summed) == 0, device=bias.device), 0)
     if op == "rope_attention" and "batch" in plan.cuts:
         return _attend_to_own_rows(function, check, like, plan, given, values, local)
-    if "time" in plan.cuts:
+    if plan.count("time") > 1:
         function = partial(ALONG_TIME[op], plan.piece())
     return _assembled(plan, function(**_by_name(given, local)), iter(axes.results))
 

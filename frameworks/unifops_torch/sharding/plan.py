@@ -106,6 +106,10 @@ class Plan:
                 wanted[along] = wanted[along] if at is None or names[at] in self.axes.groups else Shard(at)
         return _redistributed(result, wanted)
 
+    def count(self, axis: str) -> int:
+        """Into how many parts an axis is cut."""
+        return math.prod([self.mesh.size(along) for along in self._cutting(axis)])
+
     def rank(self, axis: str) -> int:
         """How many parts of an axis come before this process's."""
         rank = 0
