@@ -382,6 +382,14 @@ def on_the_kernels(mesh):
 
 
 @on((2,))
+def narrow_inputs_keep_their_dtypes_along_time(mesh):
+    for op, arguments, names in ((unifops.causal_conv1d, conv(), "x"), (unifops.gated_delta, delta(), TOKENS)):
+        arguments = pytree.tree_map_only(differentiable, torch.Tensor.bfloat16, arguments)
+        results = op(**arguments | {name: spread(mesh, arguments[name], 1) for name in names.split()})
+        torch.testing.assert_close(pytree.tree_map(whole, results), op(**arguments))
+
+
+@on((2,))
 def compiled(mesh):
     op = torch.compile(unifops.causal_conv1d, fullgraph=True, backend="aot_eager")
 
