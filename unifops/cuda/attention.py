@@ -161,20 +161,27 @@ def _attend(call: Call, queries: Queries, keys: Keys, mask: Array | None, scorin
 
 
 def _tiling(call: Call, shape: Shape, tokens: Tokens) -> tuple[Tile, dict[str, int]]:
-    dim, values = (min(power_of_two(size, 16), 256) for size in shape[2:])
-    few = typical_time(tokens) * power_of_two(shape.group) <= 32
+    """The largest tiles that neither spill nor outgrow shared memory."""
+    dim, value_dim = (min(power_of_two(size, 16), 256) for size in shape[2:])
+    few, wide = typical_time(tokens) * power_of_two(shape.group) <= 32, max(dim, value_dim) > 128
     if call.dtype == "float32":
-        rows, keys, dim, values, warps, stages = 16 if few else 32, 32, min(dim, 32), min(values, 128), 4, 2
+        rows, keys, dim, value_dim, warps, stages = 16 if few else 32, 32, min(dim, 32), min(value_dim, 128), 4, 2
     elif few:
-        rows, keys, warps, stages = 16, 64 if max(dim, values) <= 128 else 32, 4, 3
-    elif max(dim, values) <= 128:
-        rows, keys, warps, stages = 128, 64 if gpu(call).capability == 90 else 32, 8, 2
-    else:
-        rows, keys, warps, stages = 64, 32, 8, 2
+        rows, keys, dim, warps, stages = 16, 32 if wide else 64, dim if shape.dim <= dim else 64, 4, 3
+    elif gpu(call).capability == 90:
+        rows, keys, dim, warps, stages = (
+            *((64, 32) if wide else (128, 64)),
+            dim if shape.dim <= dim else 64,
+            4 if wide else 8,
+            3,
+        )
+    else:  # the queries stay in registers here
+        rows, keys, warps, stages = 64, 32 if max(dim, value_dim) <= 64 else 16, 4, 3
+        dim, value_dim = dim if dim <= 128 else 64, min(value_dim, 128)
     # Many tokens fill a tile by themselves, so they take no more heads than leave none of its rows idle.
     heads = min(power_of_two(shape.group) if few else shape.group & -shape.group, rows)
-    return Tile(rows // heads, heads, keys, dim, values), {"num_warps": warps, "num_stages": stages}
+    return Tile(rows // heads, heads, keys, dim, value_dim), {"num_warps": warps, "num_stages": stages, "maxnreg": 255}
 
 
 def _careful_tiling(shape: Shape) -> tuple[Tile, dict[str, int]]:
-    return Tile(32, 1, 32, 32, min(power_of_two(shape.value_dim, 16), 128)), {"num_warps": 4, "num_stages": 1}
+    return Tile(64, 1, 16, 32, min(power_of_two(shape.value_dim, 16), 64)), {"num_warps": 4, "num_stages": 1}

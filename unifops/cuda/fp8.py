@@ -82,7 +82,8 @@ def _quantize(call: Call, args: Quantize, out: Array, scales: Array | None) -> N
     if args.scales is None and not tiling.whole_blocks:
         sizes = zeros(call, blocks.grid(x.shape), "int32")
         tiling.launch(call, "fp8.maxima", x, sizes)
-    tiling.launch(call, "fp8.quantize", x, args.scales, sizes, out, scales, pow2=args.pow2, **coding(call, blocks))
+    options = coding(call, blocks) | {"pow2": args.pow2, "maxnreg": 128}  # or ptxas spills a few to stay at 72
+    tiling.launch(call, "fp8.quantize", x, args.scales, sizes, out, scales, **options)
 
 
 def dequantize(call: Call, args: Dequantize) -> Array:

@@ -45,7 +45,8 @@ def _product(
     launch(
         call, "linear.linear", (programs, shares), x, weight, scales, bias, parts, count, features, inputs,
         tiles(steps, shares), tile=tile, narrow=narrow, blocks=blocks and blocks[:2], format=blocks and blocks.format,
-        capability=gpu(call).capability, num_warps=tile.features // 16, num_stages=3,
+        capability=gpu(call).capability, num_warps=tile.features // 16, num_stages=4 if narrow and count <= 16 else 3,
+        maxnreg=255,  # or ptxas spills a few to stay at 128
     )  # fmt: skip
     if shares > 1:
         size = count * features

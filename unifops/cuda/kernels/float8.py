@@ -7,7 +7,6 @@ from unifops.cuda.kernels.language import INTERPRETED, at, helper, load
 
 NAN_CODE = tl.constexpr(float8.NAN_CODE)
 SMALLEST_SCALE = tl.constexpr(float8.SMALLEST_SCALE)
-_INFINITY = tl.constexpr(0x7F800000)
 
 
 @helper
@@ -22,31 +21,32 @@ def _float(bits):
 
 @helper
 def finite_size(x):
-    """The bits of `abs(x)`, which are ordered as it is, or 0 for an infinity or NaN."""
-    size = _bits(x) & 0x7FFFFFFF
-    return tl.where(size < _INFINITY, size, 0)
+    return tl.where(tl.abs(x) < float("inf"), tl.abs(x), 0.0)
 
 
 @helper
 def scale_for(size, format: tl.constexpr, pow2: tl.constexpr):
     """A block's scale, from the `finite_size` of its largest element."""
-    scale = tl.where(size > 0, tl.maximum(tl.div_rn(_float(size), format.largest), SMALLEST_SCALE), 1.0)
-    return _float((_bits(scale) + 0x7FFFFF) & _INFINITY) if pow2 else scale
+    scale = tl.where(size > 0, tl.maximum(tl.div_rn(size, format.largest), SMALLEST_SCALE), 1.0)
+    return _float((_bits(scale) + 0x7FFFFF) & 0x7F800000) if pow2 else scale
 
 
 @helper
-def encode(x, scale, format: tl.constexpr):
+def encode(x, scale, format: tl.constexpr, pow2: tl.constexpr, given: tl.constexpr):
+    """A scale that was not `given` leaves every finite element within a rounding of the format's range."""
     dropped: tl.constexpr = 23 - format.mantissa_bits
-    quotient = tl.div_rn(x, scale)
-    size = tl.minimum(tl.abs(quotient), format.largest)
+    quotient = x * tl.div_rn(1.0, scale) if pow2 and not given else tl.div_rn(x, scale)
+    size = _float(_bits(quotient) & 0x7FFFFFFF)
+    if given:
+        size = tl.where((size > format.largest) & (tl.abs(x) < float("inf")), format.largest, size)
     # Adding just under a half, and the last kept bit, rounds to nearest even. A carry moves into the exponent.
     rounding: tl.constexpr = (1 << dropped - 1) - 1 - (127 - format.bias << 23)
-    normal = (_bits(size) + rounding + ((_bits(size) >> dropped) & 1)) >> dropped
+    normal = tl.minimum((_bits(size) + rounding + ((_bits(size) >> dropped) & 1)) >> dropped, format.overflow_code)
     # Beside a number whose last bit is worth the smallest code, a subnormal is rounded to a count of those.
-    subnormal = _bits(size + 2.0 ** (dropped + 1 - format.bias)) & 0xFF
-    code = tl.where(size < 2.0 ** (1 - format.bias), subnormal, normal)
-    code = tl.where(tl.abs(x) < float("inf"), code, format.overflow_code) | ((_bits(quotient) >> 24) & 0x80)
-    return tl.where(quotient == quotient, code, NAN_CODE).to(tl.uint8)
+    code = tl.where(size < 2.0 ** (1 - format.bias), _bits(size + 2.0 ** (dropped + 1 - format.bias)), normal)
+    if format.overflow_code != NAN_CODE:
+        code = tl.where(size == size, code, NAN_CODE)
+    return (code | ((_bits(quotient) >> 24) & 0x80)).to(tl.uint8)
 
 
 @helper

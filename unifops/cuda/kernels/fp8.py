@@ -42,7 +42,8 @@ def _largest(x):
 @triton.jit
 def maxima(x, sizes, rows, columns, tile: tl.constexpr):
     elements, inside, blocks, exists = _place(rows, columns, tile)
-    tl.atomic_max(at(sizes, *blocks), _largest(load(at(x, *elements), inside)), exists, sem="relaxed")
+    bits = _largest(load(at(x, *elements), inside)).to(tl.int32, bitcast=True)  # which are ordered as sizes are
+    tl.atomic_max(at(sizes, *blocks), bits, exists, sem="relaxed")
 
 
 @triton.jit
@@ -56,12 +57,12 @@ def quantize(
     if given is not None:
         scale = load(at(given, *blocks), exists)
     elif sizes is not None:
-        scale = scale_for(tl.load(at(sizes, *blocks), exists, other=0), format, pow2)
+        scale = scale_for(tl.load(at(sizes, *blocks), exists, other=0).to(tl.float32, bitcast=True), format, pow2)
     else:
         scale = scale_for(_largest(values), format, pow2)
     if scales is not None:
         tl.store(at(scales, *blocks), scale, exists)
-    codes = encode(values, scale, format)
+    codes = encode(values, scale, format, pow2, given is not None)
     if out.data.dtype.element_ty == tl.uint8:
         tl.store(at(out, *elements), codes, inside)
     else:

@@ -72,8 +72,11 @@ def operand(x, dtype: tl.constexpr):
 @helper
 def split(x, dtype: tl.constexpr):
     """float32 as a sum of two 16-bit numbers, for a `dot` that must not lose what one rounding would."""
-    high = narrow(x, dtype)
-    return high, narrow(x - widen(high), dtype)
+    if dtype == tl.bfloat16:  # a cast there and back would not be done in pairs, and alone it is slow
+        high = ((x.to(tl.int32, bitcast=True) + 0x8000) & -0x10000).to(tl.float32, bitcast=True)
+    else:
+        high = widen(narrow(tl.minimum(tl.maximum(x, -65504.0), 65504.0), dtype))
+    return narrow(high, dtype), narrow(x - high, dtype)
 
 
 @helper
