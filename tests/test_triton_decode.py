@@ -35,9 +35,8 @@ def decode_step(batch, time, padding, states):
     _, state = unifops.gated_delta(heads, heads, heads, **gates, state=state, donate=True, **padding)
     _, cache = unifops.rope_attention(heads, heads, heads, DYNAMIC, cache=cache, grow=False, donate=True, **padding)
     keys, real = blank(batch, 999, 4, 128), blank(batch, 999, dtype=torch.bool)
-    unifops.attention(
-        unifops.apply_rope(heads, DYNAMIC, blank(batch, time, dtype=torch.int64)), keys, keys, key_mask=real
-    )
+    rotated = unifops.apply_rope(heads, DYNAMIC, blank(batch, time, dtype=torch.int64))
+    unifops.attention(rotated, keys, keys, key_mask=real)
     return history, state, cache
 
 

@@ -97,12 +97,8 @@ class TritonBridge(ABC):
     """Says that Triton takes a framework's arrays as they are, and tells a launch what else it needs to know."""
 
     @abstractmethod
-    def strides(self, array: Array) -> tuple[int, ...]:
-        """In elements."""
-
-    @abstractmethod
     def buffer(self, array: Array) -> Buffer:
-        """Where the array lies on its device."""
+        """Where the array lies on its device, with strides that count elements."""
 
     @abstractmethod
     def reclaim(self, donated: Array) -> Array | None:

@@ -35,7 +35,6 @@ def find_device(name: str) -> torch.device:
 
 class TorchTriton(TritonBridge):
     attend: Any = staticmethod(sdpa.attend)
-    strides: Any = staticmethod(torch.Tensor.stride)
 
     def __init__(self, host: TorchHost) -> None:
         self._host = host

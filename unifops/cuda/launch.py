@@ -101,7 +101,7 @@ def tile_count(tokens: Tokens, size: int) -> int:
 
 def view_of(call: Call, array: Array) -> View:
     """For an array within a record, where `launch` does not look."""
-    return View(array, bridge(call).strides(array))
+    return View(array, bridge(call).buffer(array)[3])
 
 
 def views_of(call: Call, *arrays: Array | None) -> list[Any]:
