@@ -15,7 +15,7 @@ from unifops.cuda.resources import resources
 from unifops.plugin import GPU
 
 RTX_4090 = GPU(89, 128, 99 << 10)
-BF16, F16, F32 = torch.bfloat16, torch.float16, torch.float32
+BF16, F16, F32, BOOL = torch.bfloat16, torch.float16, torch.float32, torch.bool
 
 
 def blank(*shape, dtype=BF16):
@@ -24,7 +24,7 @@ def blank(*shape, dtype=BF16):
 
 def padding(form, batch, time):
     forms = {"lengths": (batch,), "mask": (batch, time), "cu_seqlens": (9,)}
-    return {form: blank(*forms[form], dtype=torch.bool if form == "mask" else torch.int32)} if form else {}
+    return {form: blank(*forms[form], dtype=BOOL if form == "mask" else torch.int32)} if form else {}
 
 
 def train(op, *arrays, **options):
@@ -89,9 +89,9 @@ def rope_attention(batch, time, heads=(32, 8), dim=128, dtype=BF16, padded=None,
     unifops.rope_attention(q, k, v, rope or unifops.Rope(dim), **options)
 
 
-def attention(time, dim=128, value_dim=128, additive=False, **options):
+def attention(time, dim=128, value_dim=128, mask=None, **options):
     q, k, v = blank(4, time, 32, dim), blank(4, 4096, 8, dim), blank(4, 4096, 8, value_dim)
-    masks = {"attn_mask": blank(4, 1, time, 4096)} if additive else {"key_mask": blank(4, 4096, dtype=torch.bool)}
+    masks = {"attn_mask": blank(4, 1, time, 4096, dtype=mask)} if mask else {"key_mask": blank(4, 4096, dtype=BOOL)}
     unifops.attention(q, k, v, **masks, **options)
 
 
@@ -149,7 +149,8 @@ OTHERS = {
     "rope_attention/float32/window": partial(rope_attention, 1, 4096, dtype=F32, window=1024),
     "rope_attention/float32/decode": partial(rope_attention, 8, 1, dtype=F32),
     "attention/key_mask": partial(attention, 4096),
-    "attention/additive": partial(attention, 4096, additive=True),
+    "attention/additive": partial(attention, 4096, mask=BF16),
+    "attention/flags": partial(attention, 4096, mask=BOOL),
     "attention/softcap": partial(attention, 4096, softcap=30),
     "attention/latent/decode": partial(attention, 1, 576, 512),
     "attention/latent": partial(attention, 4096, 192, 128),

@@ -136,7 +136,7 @@ def _attend(call: Call, queries: Queries, keys: Keys, mask: Array | None, scorin
             call, "attention.attend", (programs(tile), parts.shape[0], tiles(value_dim, tile.value_dim)), *queries[:2],
             *keys[:2], mask, scoring.sinks, parts, weights, queries.view, keys.view, keys.cached.lengths,
             keys.cached.capacity, scoring.window, scoring.scale, scoring.softcap, shape=shape, tile=tile,
-            causal=scoring.causal, careful=careful, **options,
+            causal=scoring.causal, careful=careful, maxnreg=255, **options,
             enable_fp_fusion=False,  # or the largest score, less itself, would be its own rounding error
         )  # fmt: skip
 
@@ -156,32 +156,28 @@ def _attend(call: Call, queries: Queries, keys: Keys, mask: Array | None, scorin
             shares, value_dim=value_dim, tile_parts=_MOST_SHARES, tile_values=channels,
         )  # fmt: skip
     if mask is not None or (scoring.causal and time > 1):  # otherwise a program sees every key that it loads
-        start(*_careful_tiling(shape), out[None, ...], None, True)
+        start(*_careful_tiling(call, shape), out[None, ...], None, True)
     return out
 
 
 def _tiling(call: Call, shape: Shape, tokens: Tokens) -> tuple[Tile, dict[str, int]]:
-    """The largest tiles that neither spill nor outgrow shared memory."""
-    dim, value_dim = (min(power_of_two(size, 16), 256) for size in shape[2:])
-    few, wide = typical_time(tokens) * power_of_two(shape.group) <= 32, max(dim, value_dim) > 128
+    """The largest tiles that neither spill nor outgrow shared memory. A head past `whole` is taken in parts."""
+    few, size = typical_time(tokens) * power_of_two(shape.group) <= 32, max(shape.dim, shape.value_dim)
     if call.dtype == "float32":
-        rows, keys, dim, value_dim, warps, stages = 16 if few else 32, 32, min(dim, 32), min(value_dim, 128), 4, 2
+        rows, keys, whole, outputs, stages = 16 if few else 32, 32, 32, 128, 2
     elif few:
-        rows, keys, dim, warps, stages = 16, 32 if wide else 64, dim if shape.dim <= dim else 64, 4, 3
+        rows, keys, whole, outputs, stages = 16, 64 if size <= 128 else 32, 256, 256, 3
     elif gpu(call).capability == 90:
-        rows, keys, dim, warps, stages = (
-            *((64, 32) if wide else (128, 64)),
-            dim if shape.dim <= dim else 64,
-            4 if wide else 8,
-            3,
-        )
-    else:  # the queries stay in registers here
-        rows, keys, warps, stages = 64, 32 if max(dim, value_dim) <= 64 else 16, 4, 3
-        dim, value_dim = dim if dim <= 128 else 64, min(value_dim, 128)
+        rows, keys, whole, outputs, stages = 128, 64 if size <= 128 else 32, 256, 128, 3
+    else:  # the queries must stay in registers
+        rows, keys, whole, outputs, stages = 64, 32 if size <= 64 else 16, 128, 128, 3
     # Many tokens fill a tile by themselves, so they take no more heads than leave none of its rows idle.
     heads = min(power_of_two(shape.group) if few else shape.group & -shape.group, rows)
-    return Tile(rows // heads, heads, keys, dim, value_dim), {"num_warps": warps, "num_stages": stages, "maxnreg": 255}
+    dim = power_of_two(shape.dim, 16) if shape.dim <= whole else max(whole // 4, 32)
+    tile = Tile(rows // heads, heads, keys, dim, min(power_of_two(shape.value_dim, 16), outputs))
+    return tile, {"num_warps": max(rows // 16, 4), "num_stages": stages}
 
 
-def _careful_tiling(shape: Shape) -> tuple[Tile, dict[str, int]]:
-    return Tile(64, 1, 16, 32, min(power_of_two(shape.value_dim, 16), 64)), {"num_warps": 4, "num_stages": 1}
+def _careful_tiling(call: Call, shape: Shape) -> tuple[Tile, dict[str, int]]:
+    rows = 32 if call.dtype == "float32" else 64
+    return Tile(rows, 1, 16, 32, min(power_of_two(shape.value_dim, 16), 64)), {"num_warps": 4, "num_stages": 1}
