@@ -16,13 +16,13 @@ import sys
 sys.path.insert(0, {str(Path(__file__).parent)!r})
 import numpy as np, torch, unifops
 from pretend_gpu import pretend_gpu
-from unifops_conformance import Outcome, Report, select
+from unifops_conformance import Outcome, conform
 from unifops_conformance.oracle import KVCache, Rope
 from unifops_conformance.subject import Subject
 from unifops_conformance.trial import Trial
 
 def conforms(device="cpu", **filters):
-    report = Report([each.run() for each in select(framework="torch", implementation="triton", device=device, **filters)])
+    report = conform(framework="torch", implementation="triton", device=device, **filters)
     assert report.ok and report.totals.keys() == {{Outcome.PASSED}}, report
 """
 
@@ -72,7 +72,8 @@ def test_what_the_suite_has_no_case_for(interpreted):
 
         # A rotated query that float16 cannot hold.
         wide = Trial(subject, "rope_attention", "float16", random)
-        wide(q=wide.array(6e4, 1, 2, 1, 2), k=wide.normal(1, 2, 1, 2, std=1e-4), v=wide.normal(1, 2, 1, 2), rope=Rope(2))
+        shape = 1, 2, 1, 2
+        wide(q=wide.array(6e4, *shape), k=wide.normal(*shape, std=1e-4), v=wide.normal(*shape), rope=Rope(2))
 
         # Tokens that do not fit, which only the device can tell.
         with pretend_gpu(), unifops.use("triton"):

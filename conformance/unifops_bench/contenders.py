@@ -1,6 +1,7 @@
 """What the runner knows of a contender, and what the peers of different libraries have in common."""
 
 from collections.abc import Callable
+from contextvars import ContextVar
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -16,6 +17,9 @@ Run = Callable[[], Array]
 MODULES = {"numpy": "numpy", "torch": "torch", "onnx": "ndonnx", "paddle": "paddle", "mlx": "mlx", "jax": "jax"}
 """The module that each framework's plugin serves."""
 
+device: ContextVar[Any] = ContextVar("unifops_bench.device", default=None)
+"""Where torch's contenders get their inputs, if not on the CPU."""
+
 _MOST_SCORES = 1 << 28
 
 
@@ -26,6 +30,8 @@ class Settings(NamedTuple):
     peers: tuple[str, ...] = ("",)
     """A peer runs if its name contains one of these."""
     ggml: Path | None = None
+    device: str = "cpu"
+    graph: bool = False
 
 
 class Contender(NamedTuple):
@@ -66,11 +72,9 @@ def aligned_copy(array: HostArray) -> HostArray:
 
 def on_framework(name: str, arrays: Arrays) -> Arrays:
     """A contender's own contiguous copy of the inputs."""
-    framework = plugin(name)
-    return {
-        key: framework.from_numpy(aligned_copy(each if each.dtype.name in framework.dtypes else each.view("uint8")))
-        for key, each in arrays.items()
-    }
+    framework, place = plugin(name), device.get() if name == "torch" else None
+    stored = {key: each if each.dtype.name in framework.dtypes else each.view("uint8") for key, each in arrays.items()}
+    return {key: framework.from_numpy(aligned_copy(each), place) for key, each in stored.items()}
 
 
 def tiles(work: Matrix) -> tuple[int, int, int, int]:

@@ -9,9 +9,8 @@ from typing import NamedTuple
 import numpy as np
 
 import unifops
-from unifops_bench import machine
+from unifops_bench import machine, timing
 from unifops_bench.contenders import Run, on_framework, plugin
-from unifops_bench.timing import interleave
 from unifops_bench.workloads import Workload, normal
 
 Routes = dict[str, tuple[float, Callable[[], object]]]
@@ -35,36 +34,41 @@ class Floor(NamedTuple):
 
 
 class Limits(NamedTuple):
-    """`matmul` is in operations, by dtype, and `bandwidth` in bytes."""
+    """`matmul` is in operations, by dtype, and `bandwidth` in bytes.
+
+    With `tensor_cores`, every op may multiply in its input's dtype.
+    """
 
     matmul: dict[str, Rate]
     bandwidth: Rate
     cache_bytes: int
+    tensor_cores: bool = False
 
     def or_better(self, other: "Limits") -> "Limits":
         matmul = {dtype: max(rate, other.matmul[dtype]) for dtype, rate in self.matmul.items()}
-        return Limits(matmul, max(self.bandwidth, other.bandwidth), self.cache_bytes)
+        return self._replace(matmul=matmul, bandwidth=max(self.bandwidth, other.bandwidth))
 
     def floor(self, work: Workload) -> Floor:
-        rates = [rate.per_second for dtype, rate in self.matmul.items() if dtype in ("float32", work.product_dtype())]
+        product = work.dtype if self.tensor_cores else work.product_dtype()
+        rates = [rate.per_second for dtype, rate in self.matmul.items() if dtype in ("float32", product)]
         multiplying = Floor(work.layers * work.flops() / max(rates), "matmul")
         moving = Floor(work.layers * work.traffic() / self.bandwidth.per_second, "bandwidth")
         if multiplying.seconds > moving.seconds:
-            lacks_rate = work.product_dtype() == "bfloat16" and "bfloat16" not in self.matmul
+            lacks_rate = product == "bfloat16" and "bfloat16" not in self.matmul
             return Floor(0, "not measured") if lacks_rate and machine.multiplies_bfloat16() else multiplying
         return moving if work.layers * work.footprint() > _BEYOND_CACHE * self.cache_bytes else Floor(0, "in cache")
 
 
 def measure(frameworks: Collection[str]) -> Limits:
-    matmul = {"float32": _best(_products({"numpy", *frameworks}, "float32"))}
+    matmul = {"float32": best(_products({"numpy", *frameworks}, "float32"))}
     if "torch" in frameworks and machine.multiplies_bfloat16():
-        matmul["bfloat16"] = _best(_products({"torch"}, "bfloat16"))
+        matmul["bfloat16"] = best(_products({"torch"}, "bfloat16"))
     with ThreadPoolExecutor(unifops.get_num_threads()) as pool:
-        return Limits(matmul, _best(_streams(frameworks, pool)), machine.cache_bytes())
+        return Limits(matmul, best(_streams(frameworks, pool)), machine.cache_bytes())
 
 
-def _best(routes: Routes) -> Rate:
-    turns = interleave({name: run for name, (_, run) in routes.items()}, _ROUNDS)
+def best(routes: Routes, turn: timing.Turn = timing.turn) -> Rate:
+    turns = timing.interleave({name: run for name, (_, run) in routes.items()}, _ROUNDS, turn)
     return max(Rate(amount / min(turns[name]), name) for name, (amount, _) in routes.items())
 
 

@@ -40,7 +40,8 @@ class Report:
         ]
         rates.append(f"bandwidth {survey.limits.bandwidth.per_second / 1e9:.0f} GB/s ({survey.limits.bandwidth.route})")
         versions = ", ".join(f"{name} {version}" for name, version in survey.versions.items())
-        return f"{self.processor}, {threads(survey.threads)}; {versions}.\nLimits: {', '.join(rates)}."
+        hardware = f"{survey.gpu} with {self.processor}" if survey.gpu else self.processor
+        return f"{hardware}, {threads(survey.threads)}; {versions}.\nLimits: {', '.join(rates)}."
 
     def summary(self) -> str:
         others = _our_names(self.results, but=HEADLINE[:1])
@@ -74,6 +75,7 @@ class Report:
         surveys = [
             {
                 "threads": each.threads,
+                "gpu": each.gpu,
                 "versions": {"python": platform.python_version(), **each.versions},
                 "matmul": {dtype: rate._asdict() for dtype, rate in each.limits.matmul.items()},
                 "bandwidth": each.limits.bandwidth._asdict(),
@@ -97,7 +99,7 @@ def details(result: Result) -> str:
     lines += [f"{name} is left out: {reason}" for name, reason in result.left_out.items()]
     lines += [f"ERROR {error}" for error in result.errors]
     lines += [] if result.peers else ["No peer ran."]
-    lines += [f"Target {_verdict(result)}"] if result.target else []
+    lines += [f"Target {_verdict(result)}"] if result.verdict else []
     return "\n  ".join([result.name if result.name == result.shape else f"{result.name} ({result.shape})", *lines])
 
 
@@ -150,7 +152,8 @@ def _share(result: Result, entry: Entry | None) -> str:
 
 
 def _verdict(result: Result) -> str:
-    return "error" if result.errors else f"{result.target:g}x: {result.verdict}" if result.target else ""
+    target = f"{result.target:g}x" if result.target else f"{result.least_share or 0:.0%} of limit"
+    return "error" if result.errors else f"{target}: {result.verdict}" if result.verdict else ""
 
 
 def _without_blank_columns(table: Table) -> Table:

@@ -46,6 +46,7 @@ class Result:
     entries: list[Entry] = field(default_factory=list)
     left_out: dict[str, str] = field(default_factory=dict)
     errors: list[str] = field(default_factory=list)
+    least_share: float | None = None
 
     @property
     def ours(self) -> list[Entry]:
@@ -79,6 +80,8 @@ class Result:
     @property
     def verdict(self) -> str | None:
         ratio, share = self.ratio(self.judged), self.share(self.judged)
+        if self.least_share is not None:
+            return "not judged" if not share else AT_THE_LIMIT if share >= self.least_share else "missed"
         if self.target is None:
             return None
         if ratio and ratio >= self.target:

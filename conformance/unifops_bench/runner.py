@@ -1,31 +1,47 @@
 """Measures one workload: prepares the contenders, checks that they agree, and times them."""
 
 from collections.abc import Iterator
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from functools import partial
 from importlib import import_module
 from importlib.util import find_spec
+from typing import Any
 
 import numpy as np
 
 import unifops
 from unifops.plugin import Array, HostArray
 from unifops_bench import memory, ours, timing
-from unifops_bench.contenders import CannotError, Contender, Run, Settings, plugin
+from unifops_bench.contenders import CannotError, Contender, Run, Settings, plugin, require
 from unifops_bench.results import Entry, Result
 from unifops_bench.suites import Row
 from unifops_bench.workloads import FLOAT8, Model, Quantize, Sequences, Training, Workload
 
 # Of the output's norm: rounding passes, and a different computation does not.
 _AGREEMENT = {"float32": 0.003, "float16": 0.01, "bfloat16": 0.02}
+GPU_PEERS = ("fla", "flashinfer")
+
+
+def gpu_of(settings: Settings) -> Any:
+    """The `gpu` module, which needs torch, or None for a run on the CPU."""
+    return None if settings.device == "cpu" else import_module("unifops_bench.gpu")
+
+
+def on_device(settings: Settings) -> AbstractContextManager[object]:
+    return gpu.selected(settings.device) if (gpu := gpu_of(settings)) else nullcontext()
 
 
 def measure(row: Row, settings: Settings) -> Result:
+    with on_device(settings):
+        return _measure(row, settings)
+
+
+def _measure(row: Row, settings: Settings) -> Result:
     work = replace(row.workload)  # a copy, so that the arrays that it caches go with it
-    result = Result(row.name, str(work), unifops.get_num_threads(), row.target)
+    result = Result(row.name, str(work), unifops.get_num_threads(), row.target, least_share=row.least_share)
     if isinstance(work, Model) and "transformers" not in libraries(settings):
-        result.left_out["unifops on torch"] = "a model needs torch and transformers"
+        result.left_out["unifops on torch"] = "a model needs torch and transformers, on the CPU"
         return result
     if isinstance(work, Training) and "torch" not in settings.frameworks:
         result.left_out["unifops on torch"] = "training needs torch"
@@ -42,7 +58,7 @@ def measure(row: Row, settings: Settings) -> Result:
     with unifops.use(settings.implementation) if settings.implementation else nullcontext():
         for name, contender in contenders.items():
             try:
-                runs[name] = _checked(contender, work, expected)
+                runs[name] = _checked(contender, work, expected, settings)
             except (CannotError, unifops.DeclinedError) as error:
                 result.left_out[name] = _one_line(error)
             except Exception as error:  # such as torch.compile on a machine with no compiler
@@ -50,8 +66,9 @@ def measure(row: Row, settings: Settings) -> Result:
                     result.errors.append(f"{name}: {_one_line(error)}")
                 else:
                     result.left_out[name] = _one_line(error)
-        peaks = {name: memory.peak_bytes(run) for name, run in runs.items()}
-        for name, turns in timing.interleave(runs, settings.rounds).items():
+        gpu = gpu_of(settings)
+        peaks = {name: None if settings.graph else (gpu or memory).peak_bytes(run) for name, run in runs.items()}
+        for name, turns in timing.interleave(runs, settings.rounds, (gpu or timing).turn).items():
             who, saved = contenders[name], getattr(runs[name], "saved_bytes", lambda: None)()
             result.entries.append(Entry(name, who.framework, who.ours, turns, peaks[name], saved))
     return result
@@ -59,6 +76,8 @@ def measure(row: Row, settings: Settings) -> Result:
 
 def libraries(settings: Settings) -> list[str]:
     """Each has a module here, named `<library>_peers`, with a function `contenders`."""
+    if settings.device != "cpu":
+        return [*settings.frameworks, *filter(find_spec, GPU_PEERS)]
     transformers = ["transformers"] if "torch" in settings.frameworks and find_spec("transformers") else []
     return [*settings.frameworks, *transformers, *(["ggml"] if settings.ggml else [])]
 
@@ -73,16 +92,21 @@ def _contenders(row: Row, settings: Settings) -> Iterator[Contender]:
         yield from import_module("unifops_bench.models").contenders(row.workload)
         return
     if isinstance(row.workload, Training):
-        yield from import_module("unifops_bench.training").contenders(row.workload)
+        yield from import_module("unifops_bench.training").contenders(row.workload, libraries(settings))
         return
     for name in settings.frameworks:
         if plugin(name).host:
             yield Contender(f"unifops on {name}", name, partial(ours.eager, name, row.workload), ours=True)
     for library in libraries(settings):
-        yield from import_module(f"unifops_bench.{library}_peers").contenders(row, settings)
+        try:
+            peers = import_module(f"unifops_bench.{library}_peers")
+        except ImportError as error:  # such as a version that lacks a function
+            yield Contender(library, "torch", partial(require, False, repr(error)))  # type: ignore[arg-type]
+        else:
+            yield from peers.contenders(row, settings)
 
 
-def _checked(contender: Contender, work: Workload, expected: HostArray) -> Run:
+def _checked(contender: Contender, work: Workload, expected: HostArray, settings: Settings) -> Run:
     layers = [contender.build() for _ in range(work.layers)]
     run = layers[0] if work.layers == 1 else lambda: [layer() for layer in layers][-1]
     values = _values(work, run(), contender.framework, contender.ours or contender.pads_like_us)
@@ -90,7 +114,7 @@ def _checked(contender: Contender, work: Workload, expected: HostArray) -> Run:
     roundings = work.depth if isinstance(work, Model) else 1  # each layer's are independent, so they add in squares
     if not difference < _AGREEMENT[work.dtype] * roundings**0.5:
         raise ArithmeticError(f"differs from unifops on {_standard(work)} by {difference:.1%}")
-    return run
+    return gpu_of(settings).captured(run) if settings.graph else run
 
 
 def _values(work: Workload, out: Array, framework: str, pads_like_us: bool) -> HostArray:

@@ -12,10 +12,10 @@ from tqdm import tqdm
 import unifops
 from unifops.checks import either
 from unifops.options import writable
-from unifops_bench import chart, shapes, worker
+from unifops_bench import chart, runner, shapes, worker
 from unifops_bench.contenders import MODULES, Settings, installed
 from unifops_bench.report import LEGEND, Report, details
-from unifops_bench.suites import SWEEP, TARGETS, Row
+from unifops_bench.suites import GPU_TARGETS, SWEEP, TARGETS, Row
 
 _WRITERS: dict[str, Callable[[Report], str]] = {"json": Report.json, "markdown": Report.markdown, "chart": chart.svg}
 
@@ -42,11 +42,12 @@ def run(arguments: Namespace) -> int:
 
 
 def _listed(row: Row) -> str:
-    return f"{row.name:<44}{row.workload}" if row.target else row.name
+    return f"{row.name:<44}{row.workload}" if row.name != str(row.workload) else row.name
 
 
 def _rows(arguments: Namespace) -> list[Row]:
-    ready = SWEEP if arguments.sweep else [] if arguments.shape and not arguments.filters else TARGETS
+    targets = TARGETS if arguments.device == "cpu" else GPU_TARGETS
+    ready = SWEEP if arguments.sweep else [] if arguments.shape and not arguments.filters else targets
     texts = [text.lower().replace("_", " ") for text in arguments.filters or [""]]
     rows = [row for row in ready if any(text in row.name.replace("_", " ") for text in texts)]
     if ready and not rows:
@@ -56,7 +57,7 @@ def _rows(arguments: Namespace) -> list[Row]:
             raise ValueError(f"{row.name} {reason}")
         rows.append(row)
     # The targets are for the default implementation against every peer.
-    return [row._replace(target=None) for row in rows] if arguments.implementation or any(arguments.peer) else rows
+    return [Row(*row[:2]) for row in rows] if arguments.implementation or any(arguments.peer) else rows
 
 
 def _settings(arguments: Namespace) -> Settings:
@@ -64,7 +65,17 @@ def _settings(arguments: Namespace) -> Settings:
     if unknown := [name for name in frameworks if name not in installed()]:
         raise ValueError(f"--framework takes {either(installed())}, got {', '.join(map(repr, unknown))}")
     rounds = arguments.rounds or (3 if arguments.sweep else 7)
-    return Settings(frameworks, rounds, arguments.implementation, tuple(arguments.peer), arguments.ggml)
+    settings = Settings(frameworks, rounds, arguments.implementation, tuple(arguments.peer), arguments.ggml)
+    if (device := arguments.device) == "cpu":
+        if arguments.graph:
+            raise ValueError("--graph needs a GPU, such as --device cuda")
+        return settings
+    if device.partition(":")[0] != "cuda":
+        raise ValueError(f"--device must be cpu, cuda or cuda:N, got {device!r}")
+    if "torch" not in frameworks or (arguments.framework and len(frameworks) > 1) or arguments.ggml:
+        raise ValueError(f"--device {device} needs torch, and takes no other --framework and no --ggml")
+    implementation = arguments.implementation or "triton"
+    return settings._replace(frameworks=("torch",), implementation=implementation, device=device, graph=arguments.graph)
 
 
 def _files(arguments: Namespace) -> dict[str, Path]:
@@ -95,6 +106,10 @@ def _measure(rows: list[Row], threads: int, settings: Settings, report: Report) 
 
 
 def _opening(settings: Settings) -> str:
+    if settings.device != "cpu":
+        absent = [name for name in runner.GPU_PEERS if name not in runner.libraries(settings)]
+        without = [f"This run is without {', '.join(absent)}, so a faster peer may be missing."] * bool(absent)
+        return "\n".join([LEGEND, f'unifops runs under use("{settings.implementation}").', *without])
     absent = [name for name in MODULES if name not in settings.frameworks] + ([] if settings.ggml else ["ggml"])
     load = os.getloadavg()[0] if hasattr(os, "getloadavg") else 0
     caveats = {

@@ -1,4 +1,4 @@
-"""The two ready lists of workloads: those with a speed target, and the sweep."""
+"""The ready lists of workloads: those with a speed target on a CPU and on a GPU, and the sweep."""
 
 from typing import NamedTuple
 
@@ -7,11 +7,12 @@ from unifops_bench.workloads import Workload
 
 
 class Row(NamedTuple):
-    """`target` is the ratio to the fastest peer that the row should reach."""
+    """`target` is the ratio to the fastest peer that the row should reach, and `least_share` that of the limit."""
 
     name: str
     workload: Workload
     target: float | None = None
+    least_share: float | None = None
 
     @classmethod
     def of(cls, shape: str) -> "Row":
@@ -42,6 +43,26 @@ TARGETS = [
         ("model, prefill of 512 tokens", "model", 1.8),
         ("model, decode", "model time=1 past=128", 1.3),
         ("model, decode in fp8", "model time=1 past=128 fp8=true width=3072 depth=4 vocabulary=4096", 2),
+    )
+]
+
+# What is bound by memory is far larger than a GPU's cache.
+GPU_TARGETS = [
+    Row(name, parse(f"{shape} dtype=bfloat16"), target, least_share)
+    for name, shape, target, least_share in (
+        ("conv, 8192 tokens", "conv time=8192", None, 0.85),
+        ("conv, 1 token, 64 rows", "conv time=1 batch=64", 1, None),
+        ("delta, 8192 tokens", "delta time=8192", 2, None),
+        ("delta, 8192 tokens, a gate per channel", "delta time=8192 gate=channel key_heads=32", 1, None),
+        ("delta, 1 token, 64 rows", "delta time=1 batch=64", 1, None),
+        ("attention, 8192 tokens", "rope_attention time=8192", None, None),
+        ("attention, 1 token, 65536 keys", "rope_attention time=1 past=65535", 1, None),
+        ("fp8 dequantize", "fp8_dequantize rows=16384", None, 0.85),
+        ("fp8 quantize", "fp8_quantize rows=16384", None, 0.85),
+        ("fp8 linear, 1 token, 8 weights", "fp8_linear layers=8", 1, None),
+        ("fp8 linear, 4096 tokens", "fp8_linear tokens=4096", None, None),
+        ("training, conv", "train_conv time=8192", 1, None),
+        ("training, delta", "train_delta time=8192", 1, None),
     )
 ]
 

@@ -5,22 +5,12 @@ import statistics
 import time
 from collections.abc import Callable, Mapping
 
+Turn = Callable[[Callable[[], object]], float]
+
 _TURN_SECONDS = 0.02
 _SLOW_SECONDS = 0.1
 _FAR_BEHIND = 5
 _GLANCE_SECONDS, _MOST_GLANCES = 0.01, 30
-
-
-def interleave(runs: Mapping[str, Callable[[], object]], rounds: int) -> dict[str, list[float]]:
-    """The median seconds of each turn. A contender that is both slow and far behind gets only one."""
-    turns: dict[str, list[float]] = {name: [] for name in runs}
-    names = list(runs)
-    for _ in range(rounds):
-        for name in names:
-            turns[name].append(turn(runs[name]))
-        cutoff = max(_SLOW_SECONDS, _FAR_BEHIND * min(map(min, turns.values()), default=0))
-        names = [name for name in reversed(names) if min(turns[name]) < cutoff]  # so that none always follows another
-    return turns
 
 
 def turn(run: Callable[[], object]) -> float:
@@ -35,6 +25,18 @@ def turn(run: Callable[[], object]) -> float:
     finally:
         gc.enable()
     return statistics.median(samples)
+
+
+def interleave(runs: Mapping[str, Callable[[], object]], rounds: int, turn: Turn = turn) -> dict[str, list[float]]:
+    """The median seconds of each turn. A contender that is both slow and far behind gets only one."""
+    turns: dict[str, list[float]] = {name: [] for name in runs}
+    names = list(runs)
+    for _ in range(rounds):
+        for name in names:
+            turns[name].append(turn(runs[name]))
+        cutoff = max(_SLOW_SECONDS, _FAR_BEHIND * min(map(min, turns.values()), default=0))
+        names = [name for name in reversed(names) if min(turns[name]) < cutoff]  # so that none always follows another
+    return turns
 
 
 def _seconds(run: Callable[[], object]) -> float:

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterator
 from functools import partial
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -10,7 +9,16 @@ from torch.nn import functional
 
 import unifops
 from unifops_bench import workloads
-from unifops_bench.contenders import Contender, Run, Settings, on_framework, require, require_room_for_scores, tiles
+from unifops_bench.contenders import (
+    Contender,
+    Run,
+    Settings,
+    fp8_step,
+    on_framework,
+    require,
+    require_room_for_scores,
+    tiles,
+)
 from unifops_bench.suites import Row
 from unifops_bench.workloads import FLOAT8, Arrays, Attending, Matrix, Rotated
 
@@ -69,7 +77,9 @@ def angles(work: Attending | Rotated) -> list[Tensor]:
 
 def additive_mask(work: Attending) -> Tensor:
     require_room_for_scores(work, 1)
-    return torch.where(torch.from_numpy(work.visible()), 0, -torch.inf).to(getattr(torch, work.dtype))
+    return torch.where(on_framework("torch", {"seen": work.visible()})["seen"], 0, -torch.inf).to(
+        getattr(torch, work.dtype)
+    )
 
 
 def _sdpa(work: Attending) -> Run:
@@ -103,13 +113,10 @@ def _fp8(work: Matrix) -> Run:
     def dequantize(codes: Tensor, scales: Tensor) -> Tensor:
         return (codes.float().view(shape) * scales[:, None, :, None]).to(dtype)
 
-    steps: dict[str, Any] = {
-        "fp8_quantize": quantize,
-        "fp8_dequantize": dequantize,
-        "fp8_fake_quantize": lambda x: dequantize(*quantize(x)),
-    }
-    run = _compiled(steps[work.op], work.arrays)
-    return (lambda: run()[0]) if work.op == "fp8_quantize" else run
+    if work.op != "fp8_quantize":
+        return _compiled(fp8_step(work, quantize, dequantize), work.arrays)
+    run = _compiled(quantize, work.arrays)  # whole, or the compiler would not store the scales
+    return lambda: run()[0]
 
 
 def _linear(work: workloads.Linear, dtype: str) -> Run:

@@ -1,8 +1,7 @@
-"""Forward plus backward in torch, beside what transformers trains with on a CPU."""
+"""Forward plus backward in torch, beside what transformers trains with."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from functools import partial
-from importlib.util import find_spec
 from typing import Any
 
 import torch
@@ -96,7 +95,7 @@ def _sdpa(work: workloads.AttentionTraining) -> Step:
     return _peer(work, attend)
 
 
-def contenders(work: Training) -> Iterator[Contender]:
+def contenders(work: Training, libraries: Collection[str]) -> Iterator[Contender]:
     torch.set_num_threads(unifops.get_num_threads())
     torch.compiler.reset()
     yield Contender("unifops on torch", "torch", partial(_ours, work), ours=True)
@@ -105,7 +104,11 @@ def contenders(work: Training) -> Iterator[Contender]:
         return
     if is_conv := isinstance(work, workloads.ConvTraining):
         yield Contender("torch.compile", "torch", partial(_compiled_conv, work))
-    if find_spec("transformers"):
+    elif "fla" in libraries:
+        from unifops_bench import fla_peers
+
+        yield Contender(fla_peers.NAME, "torch", partial(_peer, work, fla_peers.delta))
+    if "transformers" in libraries:
         import transformers
 
         transformers.logging.set_verbosity_error()  # it warns that its GPU kernels are missing

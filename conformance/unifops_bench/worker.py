@@ -6,11 +6,12 @@ from collections.abc import Iterator, Sequence
 from concurrent.futures import BrokenExecutor, ProcessPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass
+from importlib import import_module
 from importlib.metadata import version
+from importlib.util import find_spec
 
 import unifops
 from unifops.checks import either
-from unifops.registry import implementation_names
 from unifops_bench import ggml, limits, runner
 from unifops_bench.contenders import Settings, plugin
 from unifops_bench.limits import Limits
@@ -31,6 +32,7 @@ class Survey:
     threads: int
     versions: dict[str, str]
     limits: Limits
+    gpu: str | None = None
 
 
 def measure(rows: Sequence[Row], threads: int, settings: Settings) -> Iterator[Survey | Result]:
@@ -52,7 +54,7 @@ def measure(rows: Sequence[Row], threads: int, settings: Settings) -> Iterator[S
                 done.append((row.workload, result))
                 if rechecks and _doubts_limit(result):
                     rechecks -= 1
-                    survey.limits = survey.limits.or_better(child.submit(limits.measure, settings.frameworks).result())
+                    survey.limits = survey.limits.or_better(child.submit(_limits, settings).result())
                     for workload, each in done:
                         each.floor = survey.limits.floor(workload)
                 yield result
@@ -77,11 +79,21 @@ def _child(threads: int) -> Iterator[ProcessPoolExecutor]:
 
 def _survey(settings: Settings) -> Survey:
     frameworks = [plugin(name) for name in ("numpy", *settings.frameworks)]
-    if settings.implementation not in (None, *(known := implementation_names())):
+    known = sorted({each.name for at in frameworks for op in unifops.OPS for each in unifops.implementations(op, at)})
+    if settings.implementation not in (None, *known):
         raise ValueError(f"--implementation must be {either(known)}, got {settings.implementation!r}")
     versions = {"unifops": unifops.__version__} | {each.name: each.version for each in frameworks}
     if "transformers" in runner.libraries(settings):
         versions["transformers"] = version("transformers")
     if settings.ggml:
         versions["ggml"] = ggml.load(settings.ggml).ggml_version().decode()
-    return Survey(unifops.get_num_threads(), versions, limits.measure(settings.frameworks))
+    with runner.on_device(settings):
+        if gpu := runner.gpu_of(settings):
+            modules = filter(find_spec, ("triton", *runner.libraries(settings)))
+            versions |= {name: str(import_module(name).__version__) for name in modules}
+        return Survey(unifops.get_num_threads(), versions, _limits(settings), gpu and gpu.name())
+
+
+def _limits(settings: Settings) -> Limits:
+    with runner.on_device(settings):
+        return gpu.measure_limits() if (gpu := runner.gpu_of(settings)) else limits.measure(settings.frameworks)

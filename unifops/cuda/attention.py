@@ -164,20 +164,23 @@ def _tiling(call: Call, shape: Shape, tokens: Tokens) -> tuple[Tile, dict[str, i
     """The largest tiles that neither spill nor outgrow shared memory. A head past `whole` is taken in parts."""
     few, size = typical_time(tokens) * power_of_two(shape.group) <= 32, max(shape.dim, shape.value_dim)
     if call.dtype == "float32":
-        rows, keys, whole, outputs, stages = 16 if few else 32, 32, 32, 128, 2
+        rows, keys, whole, outputs, warps, stages = 16 if few else 32, 32, 32, 128, 4, 2
     elif few:
-        rows, keys, whole, outputs, stages = 16, 64 if size <= 128 else 32, 256, 256, 3
+        rows, keys, whole, outputs, warps, stages = 16, 64 if size <= 128 else 32, 256, 256, 4, 3
     elif gpu(call).capability == 90:
-        rows, keys, whole, outputs, stages = 128, 64 if size <= 128 else 32, 256, 128, 3
-    else:  # the queries must stay in registers
-        rows, keys, whole, outputs, stages = 64, 32 if size <= 64 else 16, 128, 128, 3
+        rows, keys, whole, outputs, warps, stages = 128, 64 if size <= 128 else 32, 256, 128, 8, 3
+    elif size <= 128:  # from here on, the queries must stay in registers
+        rows, keys, whole, outputs, warps, stages = 64, 32 if size <= 64 else 16, 128, 128, 4, 3
+    else:
+        roomy = gpu(call).shared_memory > 128 << 10
+        rows, keys, whole, outputs, warps, stages = 64, 32 if roomy else 16, 256, 256, 8, 2
     # Many tokens fill a tile by themselves, so they take no more heads than leave none of its rows idle.
     heads = min(power_of_two(shape.group) if few else shape.group & -shape.group, rows)
     dim = power_of_two(shape.dim, 16) if shape.dim <= whole else max(whole // 4, 32)
     tile = Tile(rows // heads, heads, keys, dim, min(power_of_two(shape.value_dim, 16), outputs))
-    return tile, {"num_warps": max(rows // 16, 4), "num_stages": stages}
+    return tile, {"num_warps": warps, "num_stages": stages}
 
 
 def _careful_tiling(call: Call, shape: Shape) -> tuple[Tile, dict[str, int]]:
-    rows = 32 if call.dtype == "float32" else 64
-    return Tile(rows, 1, 16, 32, min(power_of_two(shape.value_dim, 16), 64)), {"num_warps": 4, "num_stages": 1}
+    rows, dim = (32, 32) if call.dtype == "float32" else (64, 64)
+    return Tile(rows, 1, 16, dim, min(power_of_two(shape.value_dim, 16), 64)), {"num_warps": 4, "num_stages": 1}
