@@ -1,7 +1,9 @@
 """Every Triton kernel compiles for an A100 and an H200, and fits there."""
 
+import math
 import pkgutil
 import re
+import struct
 from importlib import import_module
 
 import pytest
@@ -22,6 +24,8 @@ def test_kernels_fit_and_do_not_spill(workload, gpu):
         assert shared_memory <= gpu.shared_memory, launch.kernel
         if launch.kernel.startswith("fp8."):  # what the interpreter cannot show: no inexact division, and no flushing
             assert not re.search(r"\.ftz|div\.(approx|full)", ptx)
+        if launch.kernel == "rope.rotate":  # nor that a constant keeps its float64 bits
+            assert struct.pack(">d", math.pi / 2).hex().upper()[1:] in ptx
 
 
 def test_the_workloads_launch_every_kernel():

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -25,7 +26,7 @@ from unifops_bench.workloads import FLOAT8, Arrays, Attending, Matrix, Rotated
 _FEW_TOKENS = 16
 
 
-def _compiled(function: Callable[..., Tensor], arrays: Arrays) -> Run:
+def _compiled(function: Callable[..., Any], arrays: Arrays) -> Run:
     return partial(torch.compile(function, dynamic=False, fullgraph=True), *on_framework("torch", arrays).values())
 
 

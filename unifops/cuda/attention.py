@@ -77,10 +77,8 @@ def rope_attention(call: Call, args: RopeAttention) -> tuple[Array, Array, Array
     held = Keys(xp.moveaxis(keys, 1, 2), xp.moveaxis(values, 1, 2), past.filled, None, cached)
     moves, rest = [Move(k, held.keys, appended=True), Move(v, held.values, rotated=False, appended=True)], None
     if rotation is not None:
-        q, rest = (
-            empty(call, q.shape, call.dtype),
-            None if call.dtype == "float32" else empty(call, q.shape, call.dtype),
-        )
+        q = empty(call, q.shape, call.dtype)
+        rest = None if call.dtype == "float32" else empty(call, q.shape, call.dtype)
         moves.append(Move(args.q, q, rest))
     rotate(call, moves, rotation, tokens, view, cached)
     if past.keys is None and _suits_framework(call, tokens, past.capacity, scoring):
@@ -124,12 +122,13 @@ def _room(call: Call, args: RopeAttention, old: Array | None, new: Array, other:
 def _attend(call: Call, queries: Queries, keys: Keys, mask: Array | None, scoring: Scoring) -> Array:
     xp, tokens, (batch, time, heads, dim) = call.framework.xp, queries.tokens, queries.q.shape
     key_heads, value_dim = keys.values.shape[2:]
-    shape, rows = Shape(key_heads, heads // key_heads, dim, value_dim), (batch, time, heads)
+    shape = Shape(key_heads, heads // key_heads, dim, value_dim)
+    rows = batch, time, heads
     allocate = empty if tokens.starts is None else zeros
     out = allocate(call, (*rows, value_dim), call.dtype)
 
     def programs(tile: Tile) -> int:
-        return tile_count(tokens, tile.tokens) * key_heads * tiles(shape.group, tile.heads)
+        return tile_count(tokens, tile.tokens) * shape.key_heads * tiles(shape.group, tile.heads)
 
     def start(tile: Tile, options: dict[str, int], parts: Array, weights: Array | None, careful: bool) -> None:
         launch(
@@ -141,9 +140,8 @@ def _attend(call: Call, queries: Queries, keys: Keys, mask: Array | None, scorin
         )  # fmt: skip
 
     tile, options = _tiling(call, shape, tokens)
-    shares = splits(
-        call, programs(tile), min(min(keys.most, scoring.window or keys.most) // _LEAST_SHARE, _MOST_SHARES)
-    )
+    seen = min(keys.most, scoring.window or keys.most)
+    shares = splits(call, programs(tile), min(seen // _LEAST_SHARE, _MOST_SHARES))
     if shares == 1:
         start(tile, options, out[None, ...], None, False)
     else:
@@ -172,8 +170,7 @@ def _tiling(call: Call, shape: Shape, tokens: Tokens) -> tuple[Tile, dict[str, i
     elif size <= 128:  # from here on, the queries must stay in registers
         rows, keys, whole, outputs, warps, stages = 64, 32 if size <= 64 else 16, 128, 128, 4, 3
     else:
-        roomy = gpu(call).shared_memory > 128 << 10
-        rows, keys, whole, outputs, warps, stages = 64, 32 if roomy else 16, 256, 256, 8, 2
+        rows, keys, whole, outputs, warps, stages = 64, 16, 256, 256, 8, 2
     # Many tokens fill a tile by themselves, so they take no more heads than leave none of its rows idle.
     heads = min(power_of_two(shape.group) if few else shape.group & -shape.group, rows)
     dim = power_of_two(shape.dim, 16) if shape.dim <= whole else max(whole // 4, 32)
@@ -182,5 +179,5 @@ def _tiling(call: Call, shape: Shape, tokens: Tokens) -> tuple[Tile, dict[str, i
 
 
 def _careful_tiling(call: Call, shape: Shape) -> tuple[Tile, dict[str, int]]:
-    rows, dim = (32, 32) if call.dtype == "float32" else (64, 64)
-    return Tile(rows, 1, 16, dim, min(power_of_two(shape.value_dim, 16), 64)), {"num_warps": 4, "num_stages": 1}
+    rows = 32 if call.dtype == "float32" or shape.dim > 128 else 64
+    return Tile(rows, 1, 16, 32, min(power_of_two(shape.value_dim, 16), 64)), {"num_warps": 4, "num_stages": 1}

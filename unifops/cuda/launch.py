@@ -55,7 +55,8 @@ _interpreter = hold_across_fork(threading.RLock())  # it keeps the running progr
 @contextmanager
 def recorded(target: GPU) -> Iterator[list[Launch]]:
     """Collect the launches that `target` would get, and run none. Arrays may then be on a device with no memory."""
-    token = recording.set(Recording(target, launches := []))
+    launches: list[Launch] = []
+    token = recording.set(Recording(target, launches))
     try:
         yield launches
     finally:

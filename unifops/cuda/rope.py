@@ -105,7 +105,7 @@ def rotate(
     if rotation is not None:
         rope, angles = rotation.rope, _angles(call, rotation, tokens, view, cached)
         pairs, interleaved = rope.cos.shape[2] if isinstance(rope, RopeTable) else rope.dim // 2, rope.interleaved
-    shapes = tuple(Shape(*move.x.shape[2:], pairs * move.rotated, move.appended) for move in moves)
+    shapes = tuple(Shape(each.x.shape[2], each.x.shape[3], pairs * each.rotated, each.appended) for each in moves)
     tile_pairs = min(power_of_two(pairs), 64)
     copied = min(power_of_two(max(shape.dim - 2 * shape.pairs for shape in shapes)), 64)
     size = 1 if typical_time(tokens) <= 1 else _TILE // max(tile_pairs, copied, 16)

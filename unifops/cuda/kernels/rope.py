@@ -22,9 +22,8 @@ def _waves(radians):
     x = (radians - quarters * _QUARTER).to(tl.float32)
     square, quadrant = x * x, quarters.to(tl.int64).to(tl.int32)
     sin = x + x * square * (-1 / 6 + square * (1 / 120 + square * (-1 / 5040 + square * (1 / 362880))))
-    cos = 1 + square * (
-        -1 / 2 + square * (1 / 24 + square * (-1 / 720 + square * (1 / 40320 - square * (1 / 3628800))))
-    )
+    tail = -1 / 720 + square * (1 / 40320 - square * (1 / 3628800))
+    cos = 1 + square * (-1 / 2 + square * (1 / 24 + square * tail))
     cos, sin = tl.where(quadrant & 1 == 0, cos, -sin), tl.where(quadrant & 1 == 0, sin, cos)
     return tl.where(quadrant & 2 == 0, cos, -cos), tl.where(quadrant & 2 == 0, sin, -sin)
 
@@ -77,10 +76,8 @@ def _turn(move, source, target, head, first, cos, sin, real, pairs: tl.constexpr
     else:
         channels = first + tl.arange(0, tile.pairs)[None, :]
         inside = real & (channels < pairs)
-        a, b = (
-            load(at(move.x, *source, head, channels), inside),
-            load(at(move.x, *source, head, channels + pairs), inside),
-        )
+        a = load(at(move.x, *source, head, channels), inside)
+        b = load(at(move.x, *source, head, channels + pairs), inside)
         _put(move, target, head, channels, a * cos - b * sin, inside)
         _put(move, target, head, channels + pairs, b * cos + a * sin, inside)
 
