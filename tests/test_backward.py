@@ -8,8 +8,10 @@ import pytest
 import torch
 
 import unifops
+from unifops.registry import load_framework
 from unifops_conformance.tolerances import TOLERANCES
 
+TORCH = load_framework("torch")
 HOLES = np.random.default_rng(0).random((3, 1000)) < [[0.8], [0.0], [0.4]]
 
 
@@ -173,8 +175,7 @@ def gradients(run, inputs, cotangents, implementation="cpu", wanted=None):
 
 def assert_right(run, inputs, cotangents):
     exact = gradients(run, {name: each.double() for name, each in inputs.items()}, cotangents, "reference")
-    to_numpy = unifops.frameworks()["torch"].to_numpy
-    dtype = to_numpy(next(iter(inputs.values()))).dtype
+    dtype = TORCH.to_numpy(next(iter(inputs.values()))).dtype
     for (name, given), found, expected in zip(inputs.items(), gradients(run, inputs, cotangents), exact, strict=True):
         assert (found.shape, found.dtype) == (given.shape, given.dtype)
         error = (found - expected).abs().numpy()
@@ -233,7 +234,7 @@ def test_each_gradient_can_be_taken_alone(name):
 def test_bits_do_not_depend_on_the_threads(name):
     (run, inputs, cotangents), found = prepare(EVERY_OP[name]), []
     for count in (1, 2, 13):  # so many that tasks are split
-        with unifops.frameworks()["torch"].with_threads(count):
+        with TORCH.with_threads(count):
             found.append(gradients(run, inputs, cotangents))
     assert_identical(found[1:], found[:-1])
 

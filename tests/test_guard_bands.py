@@ -4,11 +4,13 @@ import ctypes
 from pathlib import Path
 
 import numpy as np
+import test_backward
+import torch
 from llvmlite import binding
 
 import unifops
 from unifops.buffers import extent, numpy_address, numpy_buffer
-from unifops.cpu import attention, conv, delta, fp8, launch, rope
+from unifops.cpu import attention, backward, conv, delta, fp8, launch, norm, rope
 from unifops.cpu.frames import Table, View
 from unifops.cpu.kernels import team
 from unifops.padding import Tokens
@@ -32,6 +34,8 @@ def relocating(edge):
             match value:
                 case np.ndarray():
                     return moved(value, numpy_buffer(value))
+                case torch.Tensor():
+                    return moved(value, host.buffer(value))
                 case Table(values) if values is not None:
                     return relocated(values)
                 case View():
@@ -65,10 +69,14 @@ def conform_under_guard(edge):
 
     for name, function in (("calloc", calloc), ("free", free)):
         binding.add_symbol(name, ctypes.cast(function, ctypes.c_void_p).value)
-    for module in (attention, conv, delta, fp8, rope):
+    for module in (attention, backward, conv, delta, fp8, norm, rope):
         module.launch = relocating(edge)
     with unifops.explain():  # a replayed call would not come through `launch`
         report = conform(framework="numpy", implementation="cpu", dtype="float32,bfloat16,float16")
+        for make in test_backward.CASES.values():
+            test_backward.gradients(*test_backward.prepare(make))
+        for name in test_backward.EVERY_OP:
+            test_backward.test_bits_do_not_depend_on_the_threads(name)
     assert report.ok, str(report)
     assert len(sizes) > len(report.results), "the kernels did not use the guarded calloc"
     assert not held, "scratch leaked"

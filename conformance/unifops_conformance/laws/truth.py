@@ -17,11 +17,27 @@ from ..tolerances import TOLERANCES
 from ..trial import Trial
 from .profiles import Profile
 from .sample import Sample
-from .statute import law, placings
+from .statute import hardest_placing, law, placings
 
 _STEP = 1e-5  # of a central difference, whose error is then about 1e-9 of the loss
 _ELEMENTS_TRIED = 3
 _DECODE_MIXES = 12
+# Past the chunks and blocks that kernels work in, and with the options that a plain draw leaves off.
+_LONG = {
+    "time": 140,
+    "rows": 1,
+    "real share of each row": (1,),
+    "margin": 2,
+    "channels": 130,
+    "dilation": 2,
+    "key heads": 1,
+    "key size": 33,
+    "value size": 96,
+    "gate": ("decay", -1, 1),
+    "gate per channel": True,
+    "qk_l2norm": True,
+    "reach": {"window": 100},
+}
 
 
 @law(lambda profile, subject: placings(profile, "lengths", "holes", "packed") if profile.op in unifops.OPS else [])
@@ -82,12 +98,18 @@ def _weighted(result: Any, weights: list[Any], total: Callable[[Any, Any], Any])
 
 
 def _differentiates(profile: Profile, subject: Subject) -> list[str]:
-    return placings(profile, "holes", "packed") if profile.smooth and subject.has_gradients else []
+    if not (profile.smooth and subject.has_gradients):
+        return []
+    is_kernel = subject.implementation != "reference" and not subject.framework.compile_seconds
+    return placings(profile, "holes", "packed") + (["long"] if profile.paddings and is_kernel else [])
 
 
 @law(_differentiates)
 def gradients_agree(trial: Trial, profile: Profile, placing: str) -> None:
     """Gradients are the oracle's, by central differences, and exactly 0 at padding."""
+    if placing == "long":
+        placing = hardest_placing(profile)
+        trial = replace(trial, chooser=trial.chooser or (lambda name, options: _LONG.get(name, options[0])))
     sample, subject, smooth = Sample.draw(trial, profile, ragged=True, times=(9, 1, 70)), trial.subject, profile.smooth
     assert smooth
     arguments = sample.placed(sample.batch(placing), np.nan)
