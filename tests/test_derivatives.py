@@ -4,6 +4,7 @@ import gc
 import weakref
 from functools import partial
 
+import jax
 import mlx.core as mx
 import numpy as np
 import paddle
@@ -249,3 +250,27 @@ def test_an_earlier_transformation_hides_nothing_from_mlx(inner):
         return loss(x + parts.get(inner, lambda: mx.jvp(smooth, [x], [x])[1][0])() / 50, *rest)
 
     assert_close([mx.grad(outer)(x)], [np.asarray(mx.vmap(mx.grad(outer))(x[None])[0])])
+
+
+def test_jax_has_every_derivative(launched):
+    """For one op, as most routes compile the reference."""
+    (loss, inputs), (first, second) = converted("conv", "jax"), exact("conv")
+    grad = partial(jax.grad, argnums=range(len(inputs)))
+    with unifops.use("cpu"):  # which so small a call would not get
+        for route in (grad(loss), grad(jax.checkpoint(loss)), row_by_row(jax.vmap, grad(loss))):
+            launched.clear()
+            assert_close(jax.jit(route)(*inputs), first)
+            assert len(launched) == 1
+        assert_close(jax.jit(lambda *arrays: jax.jvp(grad(loss), arrays, arrays)[1])(*inputs), second)
+        assert_close(jax.jit(grad(lambda *arrays: jax.jvp(loss, arrays, tuple(inputs))[1]))(*inputs), second)
+        assert_close(jax.jit(jax.jacfwd(loss, range(len(inputs))))(*inputs), first)
+
+
+def test_jax_takes_rare_gradients_from_the_reference():
+    def loss(x, bias):
+        return (unifops.attention(x, x, x, attn_mask=bias) * x).sum()
+
+    inputs = torch.randn(1, 3, 1, 4), torch.randn(1, 1, 3, 3)
+    with unifops.use("cpu"):
+        found = FRAMEWORKS["jax"].gradients(loss, [jax.numpy.asarray(each.numpy()) for each in inputs])
+    assert_close(found, FRAMEWORKS["torch"].gradients(loss, inputs))

@@ -7,6 +7,9 @@ import numpy as np
 
 from unifops.plugin import Array, Call, Derivative, Implementation
 
+RARE = frozenset({"attn_mask", "rotation.rope.cos", "rotation.rope.sin", "weight.scales"})
+"""The gradients that the CPU kernels leave to the reference."""
+
 
 def derivative(
     chosen: Implementation, reference: Implementation, call: Call, arguments: Any

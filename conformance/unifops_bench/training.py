@@ -20,7 +20,8 @@ class Step:
     """A `Run` that returns the gradient of the first input. Every float input gets one."""
 
     def __init__(self, forward: Forward, arrays: Arrays, cotangent: Tensor) -> None:
-        self._forward, self._cotangent = lambda: forward(arrays.copy()), cotangent
+        self._forward: Callable[[], Tensor] = lambda: forward(arrays.copy())
+        self._cotangent = cotangent
         self._leaves = [each.requires_grad_() for each in arrays.values() if each.is_floating_point()]
 
     def __call__(self) -> Tensor:

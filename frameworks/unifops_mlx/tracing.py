@@ -41,7 +41,7 @@ def keeping_graphs(function: Callable[[], Result]) -> Result:
     """Call it from a custom backward pass, where MLX keeps the graph of all that is evaluated."""
     results, identity, zero = [], mx.custom_function(lambda x: x), [mx.array(0.0)]
 
-    @identity.vjp  # type: ignore[untyped-decorator]
+    @identity.vjp
     def backward(x: mx.array, cotangent: mx.array, result: mx.array) -> mx.array:
         results.append(function())
         return cotangent

@@ -9,7 +9,7 @@ from paddle import Tensor
 from unifops.plugin import Derivative
 
 
-class Kernel(paddle.autograd.PyLayer):
+class Kernel(paddle.autograd.PyLayer):  # type: ignore[misc]
     @staticmethod
     def forward(ctx: Any, derivative: Derivative, *arrays: Tensor) -> tuple[Tensor, ...]:
         ctx.derivative, ctx.versions = derivative, [each.inplace_version for each in arrays]
@@ -34,7 +34,7 @@ class Kernel(paddle.autograd.PyLayer):
         return tuple(map(found.get, range(len(arrays))))
 
 
-class _Final(paddle.autograd.PyLayer):
+class _Final(paddle.autograd.PyLayer):  # type: ignore[misc]
     """Gradients that refuse to be differentiated, instead of passing for constants."""
 
     @staticmethod
@@ -46,7 +46,7 @@ class _Final(paddle.autograd.PyLayer):
         raise NotImplementedError('unifops: kernels have no second derivative in Paddle; try unifops.use("reference")')
 
 
-@paddle.enable_grad()
+@paddle.enable_grad()  # type: ignore[untyped-decorator]
 def _from_reference(
     derivative: Derivative, arrays: Sequence[Tensor], cotangents: Sequence[Tensor | None], wanted: Sequence[int]
 ) -> Sequence[Tensor]:
