@@ -94,4 +94,6 @@ def dot(a, b, total, dtype: tl.constexpr):
 
 @helper
 def sigmoid(x):
-    return 1 / (1 + tl.exp(-x))
+    """`exp` and a division each guard against subnormals, at as many instructions as the rest of a conv takes."""
+    root = tl.rsqrt(1 + tl.exp2(x * -1.4426950408889634))
+    return root * root
