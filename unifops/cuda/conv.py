@@ -1,16 +1,14 @@
 from typing import NamedTuple
 
 from unifops.arguments import Conv
-from unifops.cuda.launch import TokenView, gpu, launch, power_of_two, tile_count, tiles, token_view
+from unifops.cuda.launch import TokenView, gpu, launch, power_of_two, tile_count, tiles, token_view, typical_time
 from unifops.cuda.memory import empty, reclaimed, unchanged, zeros
 from unifops.plugin import Array, Call
 
-_TILE_TOKENS, _TILE_CHANNELS = 32, 256
-_RUN = 8
-_WIDEST_WINDOW = 4
-"""More taps than this do not fit in registers beside a run's inputs."""
-_ROWS = 4
-"""With the channels, this gives each of 128 threads 16 bytes of a 16-bit input."""
+_TILE_CHANNELS = 512
+"""Four for each of 128 threads. A thread loads its own taps, which for more channels would take as long as the data."""
+_RUN, _GRADIENT_RUN = 16, 8
+_TAPS = 4
 
 
 class Plan(NamedTuple):
@@ -20,6 +18,7 @@ class Plan(NamedTuple):
         blocks: The tiles that it takes to cover the channels.
         taps: How many of the taps are unrolled.
         slots: How many of the state's are moved at once.
+        mirrored: Take the taps newest first.
     """
 
     channels: int
@@ -34,11 +33,12 @@ class Plan(NamedTuple):
     taps: int
     slots: int
     in_place: bool = False
+    mirrored: bool = False
 
 
 def causal_conv1d(call: Call, args: Conv) -> tuple[Array, Array]:
     x, weight, bias, state, _, _, tokens, donate = args
-    plan = _plan(args, runs=True)
+    plan = _plan(args, _RUN)
     state_shape = tokens.sequences, plan.history, plan.channels
     if not (tokens.time and tokens.sequences):
         return zeros(call, x.shape, call.dtype), unchanged(call, state, donate, state_shape, call.dtype)
@@ -54,19 +54,19 @@ def backward(call: Call, args: Conv, cotangents: tuple[Array | None, ...], wante
     (slopes, state_cotangent), tokens, xp = cotangents, args.tokens, call.framework.xp
     if 0 in (*args.x.shape, tokens.sequences):
         return {}
-    view, plan, found = token_view(call, tokens), _plan(args, runs=False), {}
+    view, plan, found = token_view(call, tokens), _plan(args, _GRADIENT_RUN), {}
     if slopes is None:
         slopes = zeros(call, args.x.shape, call.dtype)
     elif args.silu:
-        slopes = _convolve(call, args, view, _plan(args, runs=True), slopes, None)
-    count = tile_count(tokens, plan.rows)
+        slopes = _convolve(call, args, view, _plan(args, _RUN), slopes, None)
+    count = tile_count(tokens, plan.rows * plan.run)
     if wanted & {"x", "state"}:
         found["x"] = empty(call, args.x.shape, call.dtype)
         if "state" in wanted:
             found["state"] = empty(call, (tokens.sequences, plan.history, plan.channels), call.dtype)
         launch(
             call, "conv_gradients.of_inputs", (count * plan.blocks,), args.weight, slopes, state_cotangent, found["x"],
-            found.get("state"), view, tokens.batch, plan=plan,
+            found.get("state"), view, tokens.batch, plan=plan._replace(mirrored=True),
         )  # fmt: skip
     if wanted & {"weight", "bias"}:
         per_share = plan.blocks * tiles(plan.width, plan.taps)
@@ -91,18 +91,15 @@ def _convolve(
     return out
 
 
-def _plan(args: Conv, *, runs: bool) -> Plan:
+def _plan(args: Conv, longest_run: int) -> Plan:
     (channels, width), tokens = args.weight.shape, args.tokens
     history = (width - 1) * args.dilation
     # Packed sequences may be of any length, and a state is only updated in place by a tile that holds the history.
-    length = max(tiles(tokens.time, max(tokens.sequences, 1)), history) if tokens.packed else tokens.time
+    length = power_of_two(max(typical_time(tokens), history) if tokens.packed else tokens.time)
     columns = min(power_of_two(channels), _TILE_CHANNELS)
-    most_rows = min(_ROWS * _TILE_CHANNELS // columns, _TILE_TOKENS)
-    if runs and length >= _TILE_TOKENS and args.dilation == 1 and width <= _WIDEST_WINDOW:
-        rows, run = most_rows, _RUN
-    else:
-        rows, run = min(power_of_two(length), 2 * most_rows), 1
+    run = min(length, longest_run) if args.dilation == 1 else 1
+    rows = min(length, longest_run * _TILE_CHANNELS // columns, 128) // run
     return Plan(
         channels, width, args.dilation, history, args.silu, rows, run, columns, tiles(channels, columns),
-        taps=min(width, _WIDEST_WINDOW), slots=min(power_of_two(history), most_rows),
+        taps=min(width, _TAPS), slots=min(power_of_two(history), 4 * _TILE_CHANNELS // columns),
     )  # fmt: skip

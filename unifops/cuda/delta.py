@@ -1,17 +1,30 @@
+from functools import partial
 from typing import NamedTuple
 
 from unifops.arguments import Delta
-from unifops.cuda.launch import TokenView, View, gpu, launch, power_of_two, tile_count, tiles, token_view, view_of
+from unifops.cuda.launch import (
+    TokenView,
+    View,
+    gpu,
+    launch,
+    power_of_two,
+    tile_count,
+    tiles,
+    token_view,
+    typical_time,
+    view_of,
+    views_of,
+)
 from unifops.cuda.memory import empty, reclaimed, unchanged, zeros
 from unifops.padding import Tokens
-from unifops.plugin import Array, Call
+from unifops.plugin import GPU, Array, Call
 
 _MOST_STEPS, _MOST_PACKED_STEPS = 16, 4
 """Longer sequences go in chunks. Of packed ones only the mean length is known, so they get less leeway."""
 _MOST_CHANNELS = 256
 """A chunk of longer keys outgrows shared memory, so they always go a token at a time."""
 _STEP_TILE = 4096
-_FACTORS = 6
+_FACTORS, _ALL_PIECES = 6, 3
 
 
 class Plan(NamedTuple):
@@ -23,6 +36,9 @@ class Plan(NamedTuple):
         columns: How many of the state's a program has. It takes `blocks` programs to cover a head.
         chunk: Tokens per chunk, which is `2 ** levels`.
         slab: How many channels are taken at once where they need not all be.
+        band: How many of them a sweep takes at once.
+        whole_keys: Keys and queries are one piece each, so a sweep reads them where they are.
+        keeps_keys: A sweep loads each key once, for both of its products.
         pieces: The bfloat16 pieces kept of a factor whose errors do not grow by cancellation within a chunk.
         stages: How many chunks a sweep has in flight.
     """
@@ -40,6 +56,9 @@ class Plan(NamedTuple):
     chunk: int = 1
     levels: int = 0
     slab: int = 0
+    band: int = 0
+    whole_keys: bool = False
+    keeps_keys: bool = False
     pieces: int = 0
     stages: int = 1
     in_place: bool = False
@@ -58,16 +77,19 @@ class Inputs(NamedTuple):
 class Chunks(NamedTuple):
     """What `delta_chunks.prepare` leaves for each chunk and head: M, P, lines of factors, and the whole decay.
 
-    With a decay per channel there are also k D, q D and k E.
+    The backward pass also gets M and P transposed. Keys and queries that are not whole are there in pieces: as
+    k D, q D and k E if the decay is per channel, and else as they came.
     """
 
     solved: View
     reads: View
     factors: View
     decays: View
-    recallers: View | None
-    readers: View | None
-    writers: View | None
+    solved_back: View | None = None
+    reads_back: View | None = None
+    recallers: View | None = None
+    readers: View | None = None
+    writers: View | None = None
 
 
 class Trail(NamedTuple):
@@ -98,10 +120,10 @@ def gated_delta(call: Call, args: Delta) -> tuple[Array, Array]:
         final = empty(call, _states(args), "float32")
     inputs, out, grid = _inputs(call, args), empty(call, args.v.shape, call.dtype), _sweep_grid(tokens, plan)
     if plan.chunk == 1:
-        launch(call, "delta_steps.step", grid, inputs, state, out, final, tokens.batch, plan=plan)
+        _launch(call, plan, "delta_steps.step", grid, inputs, state, out, final, tokens.batch)
     else:
-        chunks = _prepared(call, inputs, tile_count(tokens, plan.chunk), plan)
-        launch(call, "delta_sweeps.forward", grid, inputs, chunks, state, out, final, tokens.batch, plan=plan)
+        chunks = _prepared(call, inputs, tile_count(tokens, plan.chunk) * plan.heads, plan)
+        _launch(call, plan, "delta_sweeps.forward", grid, inputs, chunks, state, out, final, tokens.batch)
     return out, final
 
 
@@ -111,27 +133,29 @@ def backward(call: Call, args: Delta, cotangents: tuple[Array | None, ...], want
         return {}
     d_out = zeros(call, args.v.shape, call.dtype) if d_out is None else d_out
     plan, inputs, found = _chunk_plan(call, args), _inputs(call, args), _blank_gradients(call, args, wanted)
-    count, grid, slabs = tile_count(tokens, plan.chunk), _sweep_grid(tokens, plan), plan.channels // plan.slab
-
-    def scratch(*shape: int) -> View:
-        return _scratch(call, count, plan, *shape)
-
-    states, lines = (plan.key_dim, plan.value_dim), (plan.chunk, plan.blocks * plan.columns)
+    slots, slabs = tile_count(tokens, plan.chunk) * plan.heads, plan.channels // plan.slab
+    scratch, grid = partial(_scratch, call, slots), _sweep_grid(tokens, plan)
+    states, lines = (plan.channels, plan.blocks * plan.columns), (plan.chunk, plan.blocks * plan.columns)
     trail = Trail(scratch(*states), scratch(*states), scratch(*lines), scratch(*lines))
-    of_decays = scratch(plan.chunk, slabs + 1) if "gate" in wanted and not plan.per_channel else None
+    of_decays = scratch(slabs + 1, plan.chunk) if "gate" in wanted and not plan.per_channel else None
     shares = Shares(scratch(plan.chunk, plan.channels), scratch(plan.chunk, plan.channels), of_decays)
-    chunks, d_gate = _prepared(call, inputs, count, plan), found.get("gate")
-    launch(call, "delta_sweeps.retrace", grid, inputs, chunks, args.state, trail, plan=plan)
-    launch(
-        call, "delta_sweeps.backward", grid, inputs, chunks, d_out, d_final, trail, found["v"], found.get("state"),
-        tokens.batch, plan=plan,
-    )  # fmt: skip
-    common, programs = (inputs, chunks, trail, d_out, shares), count * plan.heads
-    launch(call, "delta_gradients.of_pairs", (programs,), *common, found["beta"], plan=plan)
-    launch(call, "delta_gradients.of_keys", (programs * slabs,), *common, d_gate, plan=plan)
-    grid = programs // plan.group, plan.chunk // 16
-    launch(call, "delta_gradients.add_shares", grid, inputs, shares, found["q"], found["k"], d_gate, plan=plan)
+    chunks, d_gate = _prepared(call, inputs, slots, plan, both_ways=True), found.get("gate")
+    _launch(call, plan, "delta_sweeps.retrace", grid, inputs, chunks, args.state, trail)
+    results = found["v"], found.get("state")
+    _launch(call, plan, "delta_sweeps.backward", grid, inputs, chunks, d_out, d_final, trail, *results, tokens.batch)
+    _launch(call, plan, "delta_gradients.of_pairs", (slots,), inputs, chunks, trail, d_out, found["beta"])
+    if args.gate is not None and not plan.per_channel:
+        _launch(call, plan, "delta_gradients.of_pair_decays", (slots,), inputs, chunks, shares.decays)
+    launch(call, "delta_gradients.of_keys", (slots * slabs,), inputs, chunks, trail, d_out, shares, d_gate, plan=plan)
+    grid = slots // plan.group, plan.chunk // 16
+    _launch(call, plan, "delta_gradients.add_shares", grid, inputs, shares, found["q"], found["k"], d_gate)
     return found
+
+
+def _launch(call: Call, plan: Plan, kernel: str, grid: tuple[int, ...], *arguments: object) -> None:
+    """A warp's share of a product is 16 of a chunk's tokens, and more warps would only repeat the work."""
+    warps = 4 if plan.chunk == 1 else plan.chunk // 16
+    launch(call, kernel, grid, *arguments, plan=plan, num_warps=warps, maxnreg=255)  # or ptxas may choose to spill
 
 
 def _blank_gradients(call: Call, args: Delta, wanted: frozenset[str]) -> dict[str, Array]:
@@ -148,8 +172,7 @@ def _states(args: Delta) -> tuple[int, ...]:
 
 
 def _inputs(call: Call, args: Delta) -> Inputs:
-    q, k, v, beta = (view_of(call, each) for each in args[:4])
-    gate = None if args.gate is None else view_of(call, args.gate)
+    q, k, v, beta, gate = views_of(call, *args[:5])
     return Inputs(q, k, v, beta, gate, args.scale, token_view(call, args.tokens))
 
 
@@ -157,38 +180,44 @@ def _sweep_grid(tokens: Tokens, plan: Plan) -> tuple[int, ...]:
     return (tokens.sequences * plan.heads * plan.blocks,)
 
 
-def _scratch(call: Call, count: int, plan: Plan, *shape: int) -> View:
-    return view_of(call, empty(call, (count, plan.heads, *shape), "float32"))
+def _scratch(call: Call, slots: int, *shape: int, dtype: str = "float32") -> View:
+    return view_of(call, empty(call, (slots, *shape), dtype))
 
 
-def _prepared(call: Call, inputs: Inputs, count: int, plan: Plan) -> Chunks:
-    square, decays = (plan.chunk, plan.chunk), (plan.channels if plan.per_channel else 1,)
-    solved, reads, factors, whole = (
-        _scratch(call, count, plan, *shape) for shape in (square, square, (_FACTORS, plan.chunk), decays)
-    )
-    decayed = (_scratch(call, count, plan, plan.chunk, plan.channels) if plan.per_channel else None for _ in range(3))
-    chunks = Chunks(solved, reads, factors, whole, *decayed)
-    launch(call, "delta_chunks.prepare", (count * plan.heads,), inputs, chunks, plan=plan)
+def _prepared(call: Call, inputs: Inputs, slots: int, plan: Plan, *, both_ways: bool = False) -> Chunks:
+    scratch = partial(_scratch, call, slots)
+    square = partial(scratch, plan.chunk, plan.chunk)
+
+    def keys(count: int) -> View:
+        return scratch(count, plan.chunk, plan.channels, dtype="bfloat16")
+
+    decays = scratch(plan.channels if plan.per_channel else 1)
+    chunks = Chunks(square(), square(), scratch(_FACTORS, plan.chunk), decays)
+    if both_ways:
+        chunks = chunks._replace(solved_back=square(), reads_back=square())
+    if not plan.whole_keys:
+        recallers = keys(plan.pieces)
+        writers = keys(_ALL_PIECES) if plan.per_channel else recallers
+        chunks = chunks._replace(recallers=recallers, readers=keys(plan.pieces), writers=writers)
+    _launch(call, plan, "delta_chunks.prepare", (slots,), inputs, chunks)
     return chunks
-
-
-def _mean_length(tokens: Tokens) -> int:
-    """From shapes alone, since the padding may be on the device."""
-    return tiles(tokens.time, tokens.sequences) if tokens.packed else tokens.time
 
 
 def _goes_in_chunks(args: Delta) -> bool:
     tokens = args.tokens
-    brief = tokens.time <= _MOST_STEPS or (tokens.packed and _mean_length(tokens) <= _MOST_PACKED_STEPS)
+    brief = tokens.time <= _MOST_STEPS or (tokens.packed and typical_time(tokens) <= _MOST_PACKED_STEPS)
     return not brief and args.k.shape[3] <= _MOST_CHANNELS
+
+
+def _per_channel(args: Delta) -> bool:
+    return args.gate is not None and args.gate.ndim == 4
 
 
 def _plan(args: Delta, channels: int, columns: int) -> Plan:
     (_, _, key_heads, key_dim), (_, _, heads, value_dim) = args.k.shape, args.v.shape
-    per_channel = args.gate is not None and args.gate.ndim == 4
     return Plan(
-        heads, heads // max(key_heads, 1), key_dim, value_dim, args.gate_is_log, per_channel, args.qk_l2norm, channels,
-        columns, tiles(value_dim, columns),
+        heads, heads // max(key_heads, 1), key_dim, value_dim, args.gate_is_log, _per_channel(args), args.qk_l2norm,
+        channels, columns, tiles(value_dim, columns),
     )  # fmt: skip
 
 
@@ -198,15 +227,31 @@ def _step_plan(args: Delta) -> Plan:
 
 
 def _chunk_plan(call: Call, args: Delta) -> Plan:
-    """32 columns give 32 heads of 128 a program on nearly each of an H100's 132 multiprocessors."""
-    channels = power_of_two(args.k.shape[3], 16)
-    plan = _plan(args, channels, min(power_of_two(args.v.shape[3], 16), 32))
-    whole_keys = call.dtype == "bfloat16" and not plan.per_channel
-    chunk = min(power_of_two(_mean_length(args.tokens), 16), (8192 if whole_keys else 4096) // channels, 64)
-    return plan._replace(
+    """The largest tiles that do not spill. Either size gives 32 heads of 128 about 4 warps per multiprocessor."""
+    channels, target = power_of_two(args.k.shape[3], 16), gpu(call)
+    whole_keys = call.dtype == "bfloat16" and not _per_channel(args)
+    keeps_keys = whole_keys and target.capability == 90  # only Hopper multiplies straight from shared memory
+    chunk = 64 if keeps_keys else 32
+    columns = min(power_of_two(args.v.shape[3], 16), 32 if channels <= 2 * chunk else 16)
+    plan = _plan(args, channels, columns)._replace(
         chunk=chunk,
         levels=chunk.bit_length() - 1,
-        slab=min(channels, 32),
-        pieces=3 if call.dtype == "float32" else 2,
-        stages=2 if gpu(call).shared_memory > 160 << 10 else 1,
+        slab=min(channels, 32 if whole_keys else 16),
+        band=min(channels, chunk),
+        whole_keys=whole_keys,
+        keeps_keys=keeps_keys,
+        pieces=_ALL_PIECES if call.dtype == "float32" else 2,
     )
+    # Under a mask it takes two stages to get a chunk ahead: its positions come first.
+    return plan._replace(stages=1 + _chunks_ahead(plan, target) * (1 if args.tokens.trailing else 2))
+
+
+def _chunks_ahead(plan: Plan, target: GPU) -> int:
+    """How many a sweep has shared memory to fetch early. Small chunks leave half of it for a second program."""
+    if plan.keeps_keys:
+        return 2 if plan.channels <= 128 else 1
+    if plan.pieces == _ALL_PIECES and plan.channels > 64:  # there are no registers left to do it with
+        return 0
+    pieces = 3 if plan.whole_keys else 2 * plan.pieces + _ALL_PIECES
+    bytes_per_token = 2 * pieces * plan.channels + 4 * (2 * plan.chunk + plan.columns)
+    return min(target.shared_memory // 2 // (plan.chunk * bytes_per_token), 2)

@@ -55,11 +55,6 @@ def inputs_at(x, state, strip, ranks, plan: tl.constexpr):
 
 
 @helper
-def tap_of(weight, strip, tap):
-    return load(at(weight, strip.channels, tap), strip.inside)
-
-
-@helper
 def clear_padding(out, strip, batch, index, first, plan: tl.constexpr):
     """The tiles share out the padding as they do the tokens."""
     if strip.tokens.starts is not None:
@@ -73,39 +68,67 @@ def clear_padding(out, strip, batch, index, first, plan: tl.constexpr):
 
 
 @helper
-def _sums(x, weight, bias, state, strip, ranks, plan: tl.constexpr):
-    """The output before its activation, for each token of the runs that start at `ranks`."""
+def run_starts(first, plan: tl.constexpr):
+    return first + tl.arange(0, plan.rows)[:, None] * plan.run
+
+
+@helper
+def repeated(x, count: tl.constexpr):
+    copies = ()
+    for _ in tl.static_range(count):
+        copies += (x,)
+    return copies
+
+
+@helper
+def window(x, state, strip, oldest, taps: tl.constexpr, plan: tl.constexpr):
+    """What some taps read for runs of tokens: item `token + tap`. Only without dilation is a run longer than 1."""
+    inputs = ()
+    for lag in tl.static_range(taps + plan.run - 1):
+        inputs += (widen(inputs_at(x, state, strip, oldest + lag * plan.dilation, plan)),)
+    return inputs
+
+
+@helper
+def _add_taps(sums, x, weight, state, strip, oldest, first, taps: tl.constexpr, plan: tl.constexpr):
+    inputs, weights, updated = window(x, state, strip, oldest + first * plan.dilation, taps, plan), (), ()
+    for tap in tl.static_range(taps):
+        place = plan.width - 1 - (first + tap) if plan.mirrored else first + tap
+        weights += (load(at(weight, strip.channels, place), strip.inside),)
+    for token in tl.static_range(plan.run):
+        total = sums[token]
+        for tap in tl.static_range(taps):
+            total += weights[tap] * inputs[token + tap]
+        updated += (total,)
+    return updated
+
+
+@helper
+def filtered(x, weight, bias, state, strip, oldest, plan: tl.constexpr):
+    """The sums for each token of some runs, given the ranks of the oldest inputs that those read."""
     total = tl.zeros((plan.rows, plan.columns), tl.float32)
     if bias is not None:
         total += load(at(bias, strip.channels), strip.inside)
-    if plan.run == 1:
-        for tap in tl.range(plan.width, loop_unroll_factor=plan.taps):
-            inputs = inputs_at(x, state, strip, ranks - plan.history + tap * plan.dilation, plan)
-            total += tap_of(weight, strip, tap) * widen(inputs)
-        return (total,)
-    else:
-        window, taps, sums = (), (), ()
-        for lag in tl.static_range(plan.history + plan.run):
-            window += (widen(inputs_at(x, state, strip, ranks + (lag - plan.history), plan)),)
-        for tap in tl.static_range(plan.width):
-            taps += (tap_of(weight, strip, tap),)
-        for token in tl.static_range(plan.run):
-            own = total
-            for tap in tl.static_range(plan.width):
-                own += taps[tap] * window[token + tap]
-            sums += (own,)
-        return sums
+    sums = repeated(total, plan.run)
+    odd: tl.constexpr = plan.width % plan.taps
+    if odd:
+        sums = _add_taps(sums, x, weight, state, strip, oldest, 0, odd, plan)
+    for first in range(odd, plan.width, plan.taps):
+        sums = _add_taps(sums, x, weight, state, strip, oldest, first, plan.taps, plan)
+    return sums
 
 
 @helper
 def _write_tile(x, weight, bias, state, cotangent, out, strip, first, plan: tl.constexpr):
-    ranks = first + tl.arange(0, plan.rows)[:, None] * plan.run
-    sums = _sums(x, weight, bias, state, strip, ranks, plan)
+    ranks = run_starts(first, plan)
+    sums = filtered(x, weight, bias, state, strip, ranks - plan.history, plan)
+    if cotangent is not None:  # no load would be moved ahead of a store
+        slopes = window(cotangent, None, strip, ranks, 1, plan)
     for token in tl.static_range(plan.run):
         result = sums[token]
         if cotangent is not None:
             opening = sigmoid(result)
-            result = load(*pointers_to(cotangent, strip, ranks + token)) * opening * (1 + result * (1 - opening))
+            result = slopes[token] * opening * (1 + result * (1 - opening))
         elif plan.silu:
             result *= sigmoid(result)
         pointers, real = pointers_to(out, strip, ranks + token)

@@ -24,9 +24,11 @@ from unifops.cuda.kernels.delta_products import (
     in_corner,
     pair_decays,
     pairs,
+    pieces_of,
     product,
     second_half,
 )
+from unifops.cuda.kernels.delta_scratch import factors_at, key_lines, square_at
 from unifops.cuda.kernels.delta_tokens import (
     chunk_at,
     key_places,
@@ -36,28 +38,9 @@ from unifops.cuda.kernels.delta_tokens import (
     own_chunk,
     stored,
 )
-from unifops.cuda.kernels.language import at, helper, widen
+from unifops.cuda.kernels.language import at, helper, operand, widen
 
-# The lines of `Chunks.factors`. The last three also hold the norms, and the decays if those are per head.
-BETAS, KEY_NORMS, QUERY_NORMS, RECALL, READ, WRITE = map(tl.constexpr, range(6))
 _BLOCK = tl.constexpr(16)
-
-
-@helper
-def square_at(array, index, head, plan: tl.constexpr):
-    i, j = pairs(plan.chunk)
-    return at(array, index, head.number, i, j)
-
-
-@helper
-def factors_at(chunks, index, head, line, plan: tl.constexpr):
-    return at(chunks.factors, index, head.number, line, tl.arange(0, plan.chunk)[:, None])
-
-
-@helper
-def lines_at(array, index, head, lanes, plan: tl.constexpr):
-    """For an array with a line for each of a chunk's tokens."""
-    return at(array, index, head.number, tl.arange(0, plan.chunk)[:, None], lanes)
 
 
 @helper
@@ -66,7 +49,14 @@ def _squares(x):
 
 
 @helper
-def _add_decayed(overlaps, reads, q, k, decays, chunks, index, head, channels, plan: tl.constexpr):
+def _store_pieces(array, slot, channels, pieces, plan: tl.constexpr):
+    for index in tl.static_range(len(pieces)):
+        places = key_lines(array, slot, index * plan.chunk * plan.channels + channels, plan)
+        tl.store(places, operand(pieces[index], tl.bfloat16))
+
+
+@helper
+def _add_decayed(overlaps, reads, q, k, decays, chunks, slot, channels, plan: tl.constexpr):
     """Add some channels, each with its own decays, and leave their decayed keys and queries for the sweep."""
     i, j = pairs(plan.chunk)
     reads += tl.where(i == j, tl.sum(q * k, 1, keep_dims=True), 0)
@@ -78,10 +68,10 @@ def _add_decayed(overlaps, reads, q, k, decays, chunks, index, head, channels, p
         overlaps += tl.where(corner, product(keys, tl.trans(keys), ALL_PIECES), 0)
         reads += tl.where(corner, product(q * to_middle, tl.trans(keys), ALL_PIECES), 0)
         since, until, whole = doubled(since, until, whole, span)
-    tl.store(lines_at(chunks.recallers, index, head, channels, plan), k * since)
-    tl.store(lines_at(chunks.readers, index, head, channels, plan), q * since)
-    tl.store(lines_at(chunks.writers, index, head, channels, plan), k * until)
-    tl.store(at(chunks.decays, index, head.number, channels + 0 * i), whole, i == 0)
+    _store_pieces(chunks.recallers, slot, channels, pieces_of(k * since, plan.pieces), plan)
+    _store_pieces(chunks.readers, slot, channels, pieces_of(q * since, plan.pieces), plan)
+    _store_pieces(chunks.writers, slot, channels, pieces_of(k * until, ALL_PIECES), plan)
+    tl.store(at(chunks.decays, slot, channels + 0 * i), whole, i == 0)
     return overlaps, reads
 
 
@@ -112,9 +102,18 @@ def _solve(overlaps, betas, plan: tl.constexpr):
     return solved
 
 
+@helper
+def _store_square(array, transposed, slot, square, plan: tl.constexpr):
+    """A sweep that transposed float32 itself would fetch it a number at a time."""
+    tl.store(square_at(array, slot, plan), square)
+    if transposed is not None:
+        tl.store(square_at(transposed, slot, plan), tl.trans(square))
+
+
 @triton.jit
 def prepare(inputs, chunks, plan: tl.constexpr):
-    head, index, first = own_chunk(inputs.tokens, tl.program_id(0), plan)
+    slot = tl.program_id(0)
+    head, first = own_chunk(inputs.tokens, slot, plan)
     if first >= head.length:
         return
     rows = chunk_at(head, first, plan)
@@ -126,25 +125,26 @@ def prepare(inputs, chunks, plan: tl.constexpr):
         key_squares, query_squares = key_squares + _squares(k), query_squares + _squares(q)
         if plan.per_channel:
             own = load_decays(inputs, rows, channels, plan)
-            overlaps, reads = _add_decayed(
-                overlaps, reads, widen(q), widen(k), own, chunks, index, head, channels, plan
-            )
+            overlaps, reads = _add_decayed(overlaps, reads, widen(q), widen(k), own, chunks, slot, channels, plan)
         else:
             overlaps = product(k, tl.trans(k), ALL_PIECES, overlaps)
             reads = product(q, tl.trans(k), ALL_PIECES, reads)
+            if chunks.readers is not None:
+                _store_pieces(chunks.recallers, slot, channels, pieces_of(k, plan.pieces), plan)
+                _store_pieces(chunks.readers, slot, channels, pieces_of(q, plan.pieces), plan)
 
     key_norms, query_norms = norm_factor(key_squares, plan), norm_factor(query_squares, plan) * inputs.scale
     if plan.per_channel:
         between, since, until = tl.trans(key_norms), 1, 1
     else:
         decays, (i, _) = load_decays(inputs, rows, None, plan), pairs(plan.chunk)
-        between, since = pair_decays(decays, 0), tl.cumprod(decays, 0)
+        between, since = pair_decays(decays), tl.cumprod(decays, 0)
         until = tl.sum(tl.where(i == plan.chunk - 1, between, 0), 0)[:, None]
-        tl.store(at(chunks.decays, index, head.number, 0 * i), since, i == plan.chunk - 1)
+        tl.store(at(chunks.decays, slot, 0 * i), since, i == plan.chunk - 1)
         between *= tl.trans(key_norms)
     betas = load_betas(inputs, rows)
     factors = betas, key_norms, query_norms, key_norms * since, query_norms * since, key_norms * until
     for line in tl.static_range(len(factors)):
-        tl.store(factors_at(chunks, index, head, line, plan), factors[line])
-    tl.store(square_at(chunks.reads, index, head, plan), reads * between * query_norms)
-    tl.store(square_at(chunks.solved, index, head, plan), _solve(overlaps * between * key_norms, betas, plan))
+        tl.store(factors_at(chunks.factors, slot, line, plan), factors[line])
+    _store_square(chunks.reads, chunks.reads_back, slot, reads * between * query_norms, plan)
+    _store_square(chunks.solved, chunks.solved_back, slot, _solve(overlaps * between * key_norms, betas, plan), plan)

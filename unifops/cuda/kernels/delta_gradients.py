@@ -12,7 +12,6 @@ No program adds to what another wrote, so every run gives the same bits.
 import triton
 import triton.language as tl
 
-from unifops.cuda.kernels.delta_chunks import BETAS, KEY_NORMS, QUERY_NORMS, factors_at, lines_at, square_at
 from unifops.cuda.kernels.delta_products import (
     block_decays,
     in_corner,
@@ -22,43 +21,38 @@ from unifops.cuda.kernels.delta_products import (
     product,
     second_half,
 )
+from unifops.cuda.kernels.delta_scratch import (
+    BETAS,
+    KEY_NORMS,
+    QUERY_NORMS,
+    entries,
+    factors_at,
+    factors_of,
+    key_lines,
+    square_at,
+    state_at,
+    value_lines,
+)
 from unifops.cuda.kernels.delta_tokens import (
+    Rows,
     chunk_at,
     gate_places,
-    head_of,
     key_places,
     load_decays,
     norm_factor,
     own_chunk,
     rows_at,
-    state_places,
     stored,
     value_places,
 )
 from unifops.cuda.kernels.language import at, helper, load, store
-from unifops.cuda.kernels.tokens import tile_of
-
-
-@helper
-def _of_decays_between(inputs, chunks, head, index, first, d_overlaps, d_reads, plan: tl.constexpr):
-    """What one decay per head gets from D_ij, whose derivative in decay t is D_it times D_(t-1)j."""
-    rows, d_between = chunk_at(head, first, plan), tl.zeros_like(d_reads)
-    key_norms = tl.load(factors_at(chunks, index, head, KEY_NORMS, plan))
-    d_overlaps, d_reads = d_overlaps * key_norms, d_reads * tl.load(factors_at(chunks, index, head, QUERY_NORMS, plan))
-    for channel in range(0, plan.channels, plan.slab):
-        channels = channel + tl.arange(0, plan.slab)[None, :]
-        q, k = stored(*key_places(inputs.q, rows, channels, plan)), stored(*key_places(inputs.k, rows, channels, plan))
-        d_between += d_overlaps * product(k, tl.trans(k), plan.pieces)
-        d_between += d_reads * product(q, tl.trans(k), plan.pieces)
-    before = pair_decays(load_decays(inputs, chunk_at(head, first - 1, plan), None, plan), 1)
-    through = product(d_between * tl.trans(key_norms), tl.trans(before), plan.pieces)
-    return tl.sum(through * pair_decays(load_decays(inputs, rows, None, plan), 0), 0)[:, None]
 
 
 @triton.jit
-def of_pairs(inputs, chunks, trail, d_out, shares, d_beta, plan: tl.constexpr):
+def of_pairs(inputs, chunks, trail, d_out, d_beta, plan: tl.constexpr):
     """dA and dP, in the memory of M and P, which are no longer needed."""
-    head, index, first = own_chunk(inputs.tokens, tl.program_id(0), plan)
+    slot = tl.program_id(0)
+    head, first = own_chunk(inputs.tokens, slot, plan)
     if first >= head.length:
         return
     rows, (i, j) = chunk_at(head, first, plan), pairs(plan.chunk)
@@ -66,48 +60,77 @@ def of_pairs(inputs, chunks, trail, d_out, shares, d_beta, plan: tl.constexpr):
     d_betas = tl.zeros((plan.chunk, 1), tl.float32)
     for block in range(plan.blocks):
         columns = block * plan.columns + tl.arange(0, plan.columns)[None, :]
-        errors = tl.load(lines_at(trail.errors, index, head, columns, plan))
-        d_writes = tl.load(lines_at(trail.d_writes, index, head, columns, plan))
+        errors = tl.load(value_lines(trail.errors, slot, columns, plan))
+        d_writes = tl.load(value_lines(trail.d_writes, slot, columns, plan))
         d_betas += tl.sum(d_writes * errors, 1, keep_dims=True)
         d_overlaps = product(d_writes, tl.trans(errors), plan.pieces, d_overlaps)
         d_reads = product(stored(*value_places(d_out, rows, columns, plan)), tl.trans(errors), plan.pieces, d_reads)
     store(at(d_beta, rows.row, rows.times, rows.head), d_betas, rows.real)
-    betas = tl.load(factors_at(chunks, index, head, BETAS, plan))
-    d_overlaps = tl.where(i > j, -d_overlaps * betas * tl.trans(betas), 0)
-    d_reads = tl.where(i >= j, d_reads * tl.trans(betas), 0)
-    between = 1 if plan.per_channel else pair_decays(load_decays(inputs, rows, None, plan), 0)
-    tl.store(square_at(chunks.solved, index, head, plan), d_overlaps * between)
-    tl.store(square_at(chunks.reads, index, head, plan), d_reads * between)
-    if shares.decays is not None:
-        d_decays = _of_decays_between(inputs, chunks, head, index, first, d_overlaps, d_reads, plan)
-        tl.store(lines_at(shares.decays, index, head, plan.channels // plan.slab, plan), d_decays)
+    betas = factors_of(chunks, slot, BETAS, plan)
+    tl.store(square_at(chunks.solved, slot, plan), tl.where(i > j, -d_overlaps * betas * tl.trans(betas), 0))
+    tl.store(square_at(chunks.reads, slot, plan), tl.where(i >= j, d_reads * tl.trans(betas), 0))
 
 
 @helper
-def _through_states(chunks, trail, d_out, rows, index, head, channels, plan: tl.constexpr):
+def _of_between(inputs, chunks, slot, rows, plan: tl.constexpr):
+    overlaps, reads = tl.zeros((plan.chunk, plan.chunk), tl.float32), tl.zeros((plan.chunk, plan.chunk), tl.float32)
+    for channel in range(0, plan.channels, plan.slab):
+        channels = channel + tl.arange(0, plan.slab)[None, :]
+        q, k = stored(*key_places(inputs.q, rows, channels, plan)), stored(*key_places(inputs.k, rows, channels, plan))
+        overlaps, reads = product(k, tl.trans(k), plan.pieces, overlaps), product(q, tl.trans(k), plan.pieces, reads)
+    key_norms = factors_of(chunks, slot, KEY_NORMS, plan)
+    overlaps *= tl.load(square_at(chunks.solved, slot, plan)) * key_norms
+    reads *= tl.load(square_at(chunks.reads, slot, plan)) * factors_of(chunks, slot, QUERY_NORMS, plan)
+    return (overlaps + reads) * tl.trans(key_norms)
+
+
+@triton.jit
+def of_pair_decays(inputs, chunks, d_decays, plan: tl.constexpr):
+    """Takes one decay per head out of dA and dP. The derivative of D_ij in decay t is D_it D_(t-1)j."""
+    slot = tl.program_id(0)
+    head, first = own_chunk(inputs.tokens, slot, plan)
+    if first >= head.length:
+        return
+    rows, (i, j) = chunk_at(head, first, plan), pairs(plan.chunk)
+    if d_decays is not None:
+        d_between = _of_between(inputs, chunks, slot, rows, plan)
+    between = pair_decays(load_decays(inputs, rows, None, plan))
+    if d_decays is not None:
+        before = tl.where(i > j, tl.gather(between, tl.broadcast_to(tl.maximum(i - 1, 0), between.shape), 0), 0)
+        through = product(d_between, tl.trans(before), plan.pieces)
+        tl.store(factors_at(d_decays, slot, plan.channels // plan.slab, plan), tl.sum(through * between, 0)[:, None])
+    overlaps, reads = square_at(chunks.solved, slot, plan), square_at(chunks.reads, slot, plan)
+    d_overlaps, d_reads = tl.load(overlaps) * between, tl.load(reads) * between
+    tl.debug_barrier()  # other threads may have been loading the same entries
+    tl.store(overlaps, d_overlaps)
+    tl.store(reads, d_reads)
+
+
+@helper
+def _through_states(chunks, trail, d_out, rows, slot, channels, plan: tl.constexpr):
     """The cotangents of k D, q D and k E, and as a row, that of the whole chunk's decay."""
     d_recallers = tl.zeros((plan.chunk, plan.slab), tl.float32)
     d_readers, d_writers, d_whole = d_recallers, d_recallers, tl.zeros((1, plan.slab), tl.float32)
     for block in range(plan.blocks):
         columns = block * plan.columns + tl.arange(0, plan.columns)
-        state = load(*state_places(trail.states, index, head, channels, columns[:, None], plan))
-        d_state = load(*state_places(trail.d_states, index, head, channels, columns[:, None], plan))
+        state = tl.load(state_at(trail.states, slot, channels, columns[:, None], plan))
+        d_state = tl.load(state_at(trail.d_states, slot, channels, columns[:, None], plan))
         d_whole += tl.sum(state * d_state, 0, keep_dims=True)
-        d_writes = tl.load(lines_at(trail.d_writes, index, head, columns[None, :], plan))
+        d_writes = tl.load(value_lines(trail.d_writes, slot, columns[None, :], plan))
         d_recallers = product(d_writes, state, plan.pieces, d_recallers)
         d_readers = product(stored(*value_places(d_out, rows, columns[None, :], plan)), state, plan.pieces, d_readers)
-        errors = tl.load(lines_at(trail.errors, index, head, columns[None, :], plan))
+        errors = tl.load(value_lines(trail.errors, slot, columns[None, :], plan))
         d_writers = product(errors, d_state, plan.pieces, d_writers)
-    betas = tl.load(factors_at(chunks, index, head, BETAS, plan))
+    betas = factors_of(chunks, slot, BETAS, plan)
     return -betas * d_recallers, d_readers, betas * d_writers, d_whole
 
 
 @helper
-def _through_pairs(chunks, index, head, q, k, kept, plan: tl.constexpr):
+def _through_pairs(chunks, slot, q, k, kept, plan: tl.constexpr):
     """What q and k get from the `kept` entries of dA and dP, if those are of plain dot products."""
-    d_overlaps = tl.where(kept, tl.load(square_at(chunks.solved, index, head, plan)), 0)
+    d_overlaps = tl.where(kept, tl.load(square_at(chunks.solved, slot, plan)), 0)
     d_k = product(d_overlaps + tl.trans(d_overlaps), k, plan.pieces)
-    d_reads = tl.where(kept, tl.load(square_at(chunks.reads, index, head, plan)), 0)
+    d_reads = tl.where(kept, tl.load(square_at(chunks.reads, slot, plan)), 0)
     return product(d_reads, k, plan.pieces), product(tl.trans(d_reads), q, plan.pieces, d_k)
 
 
@@ -129,42 +152,41 @@ def _per_decay(x, plan: tl.constexpr):
 def of_keys(inputs, chunks, trail, d_out, shares, d_gate, plan: tl.constexpr):
     """What a slab of channels of the normalised q and k gets from one value head, and what it gives the gate."""
     slabs: tl.constexpr = plan.channels // plan.slab
-    head, index, first = own_chunk(inputs.tokens, tl.program_id(0) // slabs, plan)
+    slot, slab = tl.program_id(0) // slabs, tl.program_id(0) % slabs
+    head, first = own_chunk(inputs.tokens, slot, plan)
     if first >= head.length:
         return
-    rows, (i, j), slab = chunk_at(head, first, plan), pairs(plan.chunk), tl.program_id(0) % slabs
+    rows, (i, j) = chunk_at(head, first, plan), pairs(plan.chunk)
     channels = slab * plan.slab + tl.arange(0, plan.slab)[None, :]
-    d_recallers, d_readers, d_writers, d_whole = _through_states(
-        chunks, trail, d_out, rows, index, head, channels, plan
-    )
-    q = load(*key_places(inputs.q, rows, channels, plan)) * tl.load(factors_at(chunks, index, head, QUERY_NORMS, plan))
-    k = load(*key_places(inputs.k, rows, channels, plan)) * tl.load(factors_at(chunks, index, head, KEY_NORMS, plan))
+    d_recallers, d_readers, d_writers, d_whole = _through_states(chunks, trail, d_out, rows, slot, channels, plan)
+    q = load(*key_places(inputs.q, rows, channels, plan)) * factors_of(chunks, slot, QUERY_NORMS, plan)
+    k = load(*key_places(inputs.k, rows, channels, plan)) * factors_of(chunks, slot, KEY_NORMS, plan)
     decays = load_decays(inputs, rows, channels, plan)
     since, until, whole = block_decays(decays, plan.levels)
     d_q, d_k = d_readers * since, d_recallers * since + d_writers * until
     d_since, d_until = _per_decay(d_readers * q + d_recallers * k, plan), _per_decay(d_writers * k, plan)
     d_whole = tl.where(i == 0, _per_decay(d_whole, plan), 0)
     if plan.per_channel:
-        d_own_read = tl.load(at(chunks.reads, index, head.number, i, i))
+        d_own_read = tl.load(entries(chunks.reads, slot, i, i, plan.chunk))
         d_q, d_k = d_q + d_own_read * k, d_k + d_own_read * q
     else:
-        more_q, more_k = _through_pairs(chunks, index, head, q, k, True, plan)
+        more_q, more_k = _through_pairs(chunks, slot, q, k, True, plan)
         d_q, d_k = d_q + more_q, d_k + more_k
 
-    for undone in range(plan.levels):
+    for undone in tl.range(plan.levels, disable_licm=True):
         span = plan.chunk // 2 >> undone
         since, until, whole = block_decays(decays, plan.levels - 1 - undone)
         d_since, d_until, d_whole = _halved(d_since, d_until, d_whole, since, until, whole, span)
         if plan.per_channel:
             second, corner = second_half(decays, span), in_corner(i, j, span)
             to_middle = tl.where(second, since, until)
-            more_q, more_k = _through_pairs(chunks, index, head, q * to_middle, k * to_middle, corner, plan)
+            more_q, more_k = _through_pairs(chunks, slot, q * to_middle, k * to_middle, corner, plan)
             d_q, d_k, d_to_middle = d_q + more_q * to_middle, d_k + more_k * to_middle, more_q * q + more_k * k
             d_since, d_until = d_since + tl.where(second, d_to_middle, 0), d_until + tl.where(second, 0, d_to_middle)
-    tl.store(lines_at(shares.q, index, head, channels, plan), d_q)
-    tl.store(lines_at(shares.k, index, head, channels, plan), d_k)
+    tl.store(key_lines(shares.q, slot, channels, plan), d_q)
+    tl.store(key_lines(shares.k, slot, channels, plan), d_k)
     if shares.decays is not None:
-        tl.store(lines_at(shares.decays, index, head, slab, plan), d_since + d_whole)
+        tl.store(factors_at(shares.decays, slot, slab, plan), d_since + d_whole)
     elif d_gate is not None:
         _store_gate_gradient(d_gate, d_since + d_whole, decays, rows, channels, plan)
 
@@ -176,12 +198,12 @@ def _store_gate_gradient(d_gate, d_decays, decays, rows, channels, plan: tl.cons
 
 
 @helper
-def _store_key_gradient(gradient, given, shares, factor, index, lines, rows, plan: tl.constexpr):
+def _store_key_gradient(gradient, given, shares, factor, slot, lines, rows, plan: tl.constexpr):
     """Add up a group of value heads, from that of `rows` on, and go back through the norm."""
     channels = tl.arange(0, plan.channels)[None, :]
     total = tl.zeros((lines.shape[0], plan.channels), tl.float32)
     for member in range(plan.group):
-        total += tl.load(at(shares, index, rows.head + member, lines, channels))
+        total += tl.load(entries(shares, slot + member, lines, channels, plan.channels))
     if plan.qk_l2norm:
         x = load(*key_places(given, rows, channels, plan))
         norms = norm_factor(tl.sum(x * x, 1, keep_dims=True), plan)
@@ -194,18 +216,16 @@ def _store_key_gradient(gradient, given, shares, factor, index, lines, rows, pla
 @triton.jit
 def add_shares(inputs, shares, d_q, d_k, d_gate, plan: tl.constexpr):
     """A program has 16 of a chunk's tokens, and one key head."""
-    key_heads: tl.constexpr = plan.heads // plan.group
-    index, leader = tl.program_id(0) // key_heads, tl.program_id(0) % key_heads * plan.group
-    sequence, first = tile_of(inputs.tokens, index, plan.chunk)
-    head, lines = head_of(inputs.tokens, sequence, leader), tl.program_id(1) * 16 + tl.arange(0, 16)[:, None]
+    slot, lines = tl.program_id(0) * plan.group, tl.program_id(1) * 16 + tl.arange(0, 16)[:, None]
+    head, first = own_chunk(inputs.tokens, slot, plan)
     if first >= head.length:
         return
     rows = rows_at(head, first + lines)
-    _store_key_gradient(d_q, inputs.q, shares.q, inputs.scale, index, lines, rows, plan)
-    _store_key_gradient(d_k, inputs.k, shares.k, 1, index, lines, rows, plan)
+    _store_key_gradient(d_q, inputs.q, shares.q, inputs.scale, slot, lines, rows, plan)
+    _store_key_gradient(d_k, inputs.k, shares.k, 1, slot, lines, rows, plan)
     if shares.decays is not None:
         for member in range(plan.group):
-            own, d_decays = rows_at(head_of(inputs.tokens, sequence, leader + member), first + lines), 0.0
+            own, d_decays = Rows(rows.row, rows.times, rows.real, rows.head + member), 0.0
             for share in tl.static_range(plan.channels // plan.slab + 1):
-                d_decays += tl.load(at(shares.decays, index, own.head, lines, share))
+                d_decays += tl.load(entries(shares.decays, slot + member, share, lines, plan.chunk))
             _store_gate_gradient(d_gate, d_decays, load_decays(inputs, own, None, plan), own, None, plan)

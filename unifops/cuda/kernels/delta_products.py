@@ -14,27 +14,41 @@ ALL_PIECES = tl.constexpr(3)
 
 
 @helper
-def _pieces(x, count: tl.constexpr):
-    """Largest first. The interpreter gets the same values as float32, which it would otherwise widen for each dot."""
-    rest, pieces = widen(x), ()
-    for index in tl.static_range(count):
-        if index < (1 if x.dtype == tl.bfloat16 else 2 if x.dtype == tl.float16 else 3):
-            piece = x if x.dtype == tl.bfloat16 else narrow(rest, tl.bfloat16)
-            value = widen(piece)
-            pieces += (value if INTERPRETED else piece,)
-            rest -= value
-    return pieces
+def pieces_of(x, count: tl.constexpr):
+    """Largest first. They are cut off as bits, since a GPU converts single numbers at an eighth of its speed.
+
+    The interpreter gets the same values as float32, which spares it half its time.
+    """
+    if x.dtype == tl.bfloat16:
+        return (x,)
+    else:
+        rest, pieces = widen(x), ()
+        for _ in tl.static_range(min(count, 2) - 1 if x.dtype == tl.float16 else count - 1):
+            bits = rest.to(tl.uint32, bitcast=True)
+            if count < ALL_PIECES:  # some bits will be lost, so round
+                bits += 0x8000
+            piece = (bits & 0xFFFF0000).to(tl.float32, bitcast=True)
+            pieces += (piece if INTERPRETED else (bits >> 16).to(tl.uint16).to(tl.bfloat16, bitcast=True),)
+            rest -= piece
+        pieces += (narrow(rest, tl.bfloat16),)
+        return pieces
+
+
+@helper
+def times(left, b, count: tl.constexpr, total=None):
+    """`product`, given its first factor's pieces. Tensor cores truncate their sums, so small terms go first."""
+    right = pieces_of(b, count)
+    for depth in tl.static_range(count - 1, -1, -1):
+        for index in tl.static_range(depth + 1):
+            if index < len(left) and depth - index < len(right):
+                total = dot(left[index], right[depth - index], total, tl.float32 if INTERPRETED else tl.bfloat16)
+    return total
 
 
 @helper
 def product(a, b, count: tl.constexpr, total=None):
-    """`total + a @ b`, to the 8 bits of each of `count` pieces. Tensor cores truncate sums, so small terms go first."""
-    left, right = _pieces(a, count), _pieces(b, count)
-    for depth in tl.static_range(count - 1, -1, -1):
-        for index in tl.static_range(depth + 1):
-            if index < len(left) and depth - index < len(right):
-                total = dot(left[index], right[depth - index], total, left[0].dtype)
-    return total
+    """`total + a @ b`, to the 8 bits of each of `count` pieces."""
+    return times(pieces_of(a, count), b, count, total)
 
 
 @helper
@@ -50,10 +64,10 @@ def in_corner(i, j, span):
 
 
 @helper
-def pair_decays(decays, lag: tl.constexpr):
-    """At (i, j), the product of a column's rows from `j + lag + 1` to i, or 0 if `i < j + lag`."""
+def pair_decays(decays):
+    """D_ij, the product of a column's rows after j and up to i, or 0 above the diagonal."""
     i, j = pairs(decays.shape[0])
-    return tl.where(i >= j + lag, tl.cumprod(tl.where(i > j + lag, decays, 1), 0), 0)
+    return tl.where(i >= j, tl.cumprod(tl.where(i > j, decays, 1), 0), 0)
 
 
 @helper

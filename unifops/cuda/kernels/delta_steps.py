@@ -24,22 +24,23 @@ from unifops.cuda.kernels.language import helper, load, store
 
 @helper
 def take_steps(inputs, head, columns, initial, out, final, plan: tl.constexpr):
-    channels = tl.arange(0, plan.channels)[:, None]
-    state = load_state(initial, head, columns, plan)
+    """Tokens are loaded as vectors: a loaded column would impose its layout on the state, with sums across lanes."""
+    channels = tl.arange(0, plan.channels)
+    state = load_state(initial, head, channels, columns, plan)
     for rank in range(head.length):
         token = token_at(head, rank)
         q, k = load(*key_places(inputs.q, token, channels, plan)), load(*key_places(inputs.k, token, channels, plan))
         v, beta = load(*value_places(inputs.v, token, columns, plan)), load_betas(inputs, token)
-        state *= load_decays(inputs, token, channels, plan)
-        k *= norm_factor(tl.sum(k * k), plan)
-        state += k * (beta * (v - tl.sum(k * state, 0, keep_dims=True)))
+        decays = load_decays(inputs, token, channels, plan)
+        q, k = (q * norm_factor(tl.sum(q * q), plan))[:, None], (k * norm_factor(tl.sum(k * k), plan))[:, None]
+        state *= decays[:, None] if plan.per_channel else decays
+        state += k * (beta * (v - tl.sum(k * state, 0)))[None, :]
         if plan.key_dim < plan.channels:  # or an infinite write would leave NaN in the spare ones
-            state = tl.where(channels < plan.key_dim, state, 0)
+            state = tl.where(channels[:, None] < plan.key_dim, state, 0)
         pointers, inside = value_places(out, token, columns, plan)
-        read = tl.sum(q * norm_factor(tl.sum(q * q), plan) * state, 0, keep_dims=True)
-        store(pointers, read * inputs.scale, inside)
+        store(pointers, tl.sum(q * state, 0) * inputs.scale, inside)
     tl.debug_barrier()  # several threads may hold one element of a small state
-    store_state(final, state, head.sequence, head, columns, plan)
+    store_state(final, state, head, channels, columns, plan)
 
 
 @triton.jit(do_not_specialize=["batch"])

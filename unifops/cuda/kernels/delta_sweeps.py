@@ -1,7 +1,8 @@
 """Carries the delta rule's state through the chunks that `delta_chunks` prepared, and its cotangent back.
 
 A program keeps a few columns of one head's state in registers for a whole sequence, and writes their outputs as it
-goes, so that the forward pass never stores a chunk's state.
+goes, so that the forward pass never stores a chunk's state. It takes them a band of channels at a time, which bounds
+the registers that a product's pieces need.
 
 In a matrix product an overflow reaches earlier tokens too, as zero times infinity. It always reaches the final
 state as well, so a program that ends on a state that is not finite does its work again, a token at a time.
@@ -10,16 +11,27 @@ state as well, so a program that ends on a state that is not finite does its wor
 import triton
 import triton.language as tl
 
-from unifops.cuda.kernels.delta_chunks import BETAS, READ, RECALL, WRITE, factors_at, lines_at, square_at
-from unifops.cuda.kernels.delta_products import ALL_PIECES, product
+from unifops.cuda.kernels.delta_products import ALL_PIECES, product, times
+from unifops.cuda.kernels.delta_scratch import (
+    BETAS,
+    READ,
+    RECALL,
+    WRITE,
+    entries,
+    factors_of,
+    square_at,
+    state_at,
+    value_lines,
+)
 from unifops.cuda.kernels.delta_steps import take_steps
 from unifops.cuda.kernels.delta_tokens import (
     chunk_at,
     clear_padding,
-    first_chunk,
     key_places,
     load_state,
     own_columns,
+    rows_at,
+    slot_of,
     store_state,
     stored,
     value_places,
@@ -28,51 +40,90 @@ from unifops.cuda.kernels.language import at, helper, load, store, widen
 
 
 @helper
-def _keys(given, decayed, rows, index, head, plan: tl.constexpr):
-    """A chunk's keys or queries, but for their line of factors."""
-    channels = tl.arange(0, plan.channels)[None, :]
-    if plan.per_channel:
-        return tl.load(lines_at(decayed, index, head, channels, plan))
+def _band(number, plan: tl.constexpr):
+    return number * plan.band + tl.arange(0, plan.band)
+
+
+@helper
+def _load_bands(array, head, columns, plan: tl.constexpr):
+    bands = ()
+    for band in tl.static_range(plan.channels // plan.band):
+        bands += (load_state(array, head, _band(band, plan), columns, plan),)
+    return bands
+
+
+@helper
+def _store_bands(array, state, head, columns, plan: tl.constexpr):
+    for band in tl.static_range(len(state)):
+        store_state(array, state[band], head, _band(band, plan), columns, plan)
+
+
+@helper
+def _keep_bands(states, state, slot, columns, plan: tl.constexpr):
+    for band in tl.static_range(len(state)):
+        tl.store(state_at(states, slot, _band(band, plan)[:, None], columns, plan), state[band])
+
+
+@helper
+def _keys(given, prepared, chunk, band, count: tl.constexpr, plan: tl.constexpr, across: tl.constexpr = False):
+    """The pieces of a band of k D, q D or k E, but for its line of factors. `across` gives a column per token.
+
+    Before Hopper, Triton fetches ahead what is loaded transposed, but not what is transposed afterwards.
+    """
+    head, first, slot = chunk
+    if across:
+        tokens, channels = tl.arange(0, plan.chunk)[None, :], _band(band, plan)[:, None]
     else:
-        return stored(*key_places(given, rows, channels, plan))
+        tokens, channels = tl.arange(0, plan.chunk)[:, None], _band(band, plan)[None, :]
+    if prepared is None:
+        return (stored(*key_places(given, rows_at(head, first + tokens), channels, plan)),)
+    else:
+        pieces = ()
+        for index in tl.static_range(count if plan.per_channel else plan.pieces):
+            pieces += (tl.load(entries(prepared, slot, index * plan.chunk + tokens, channels, plan.channels)),)
+        return pieces
 
 
 @helper
-def _factors(chunks, index, head, line, plan: tl.constexpr):
-    return tl.load(factors_at(chunks, index, head, line, plan))
-
-
-@helper
-def _decayed(state, added, chunks, index, head, plan: tl.constexpr):
+def _decayed(state, added, chunks, slot, band, plan: tl.constexpr):
     """An explicit fma, or the compiler would leave the sum to the tensor cores, whose truncations would pile up."""
-    channels = tl.arange(0, plan.channels)[:, None] if plan.per_channel else 0
-    return tl.fma(state, tl.load(at(chunks.decays, index, head.number, channels)), added)
+    channels = _band(band, plan)[:, None] if plan.per_channel else 0
+    return tl.fma(state[band], tl.load(at(chunks.decays, slot, channels)), added)
 
 
 @helper
 def _sweep(inputs, chunks, head, columns, initial, out, trail, plan: tl.constexpr):
-    state, opening = load_state(initial, head, columns, plan), first_chunk(head, plan)
-    for number in tl.range(tl.cdiv(head.length, plan.chunk), num_stages=plan.stages):
-        rows, index = chunk_at(head, number * plan.chunk, plan), opening + number
-        betas = _factors(chunks, index, head, BETAS, plan)
-        recalled = product(_keys(inputs.k, chunks.recallers, rows, index, head, plan), state, plan.pieces)
-        errors = load(*value_places(inputs.v, rows, columns, plan))
-        errors -= recalled * _factors(chunks, index, head, RECALL, plan)
-        errors -= product(tl.load(square_at(chunks.solved, index, head, plan)), betas * errors, ALL_PIECES)
+    state = _load_bands(initial, head, columns, plan)
+    for number in tl.range(tl.cdiv(head.length, plan.chunk), num_stages=plan.stages, disable_licm=True):
+        first, slot = number * plan.chunk, slot_of(head, number, plan)
+        rows, chunk = chunk_at(head, first, plan), (head, first, slot)
+        recalled, read, keys, advanced = None, None, (), ()
+        for band in tl.static_range(len(state)):
+            keys += (_keys(inputs.k, chunks.recallers, chunk, band, plan.pieces, plan),)
+            recalled = times(keys[band], state[band], plan.pieces, recalled)
+            if trail is None:
+                readers = _keys(inputs.q, chunks.readers, chunk, band, plan.pieces, plan)
+                read = times(readers, state[band], plan.pieces, read)
+        betas = factors_of(chunks, slot, BETAS, plan)
+        errors = load(*value_places(inputs.v, rows, columns, plan)) - recalled * factors_of(chunks, slot, RECALL, plan)
+        errors -= product(tl.load(square_at(chunks.solved, slot, plan)), betas * errors, ALL_PIECES)
         writes = betas * errors
         if trail is None:
-            read = product(_keys(inputs.q, chunks.readers, rows, index, head, plan), state, plan.pieces)
-            read *= _factors(chunks, index, head, READ, plan)
+            read *= factors_of(chunks, slot, READ, plan)
+            read = product(tl.load(square_at(chunks.reads, slot, plan)), writes, ALL_PIECES, read)
             pointers, real = value_places(out, rows, columns, plan)
-            store(
-                pointers, product(tl.load(square_at(chunks.reads, index, head, plan)), writes, ALL_PIECES, read), real
-            )
+            store(pointers, read, real)
         else:
-            store_state(trail.states, state, index, head, columns, plan)
-            tl.store(lines_at(trail.errors, index, head, columns, plan), errors)
-        writers = tl.trans(_keys(inputs.k, chunks.writers, rows, index, head, plan))
-        added = product(writers, writes * _factors(chunks, index, head, WRITE, plan), ALL_PIECES)
-        state = _decayed(state, added, chunks, index, head, plan)
+            _keep_bands(trail.states, state, slot, columns, plan)
+            tl.store(value_lines(trail.errors, slot, columns, plan), errors)
+        writes *= factors_of(chunks, slot, WRITE, plan)
+        for band in tl.static_range(len(state)):
+            if plan.keeps_keys:
+                writers = (tl.trans(keys[band][0]),)
+            else:
+                writers = _keys(inputs.k, chunks.writers, chunk, band, ALL_PIECES, plan, across=True)
+            advanced += (_decayed(state, times(writers, writes, ALL_PIECES), chunks, slot, band, plan),)
+        state = advanced
     return state
 
 
@@ -80,10 +131,12 @@ def _sweep(inputs, chunks, head, columns, initial, out, trail, plan: tl.constexp
 def forward(inputs, chunks, initial, out, final, batch, plan: tl.constexpr):
     head, columns = own_columns(inputs.tokens, plan)
     if (head.length > 0) | (not plan.in_place):
-        state = _sweep(inputs, chunks, head, columns, initial, out, None, plan)
+        state, zero_if_finite = _sweep(inputs, chunks, head, columns, initial, out, None, plan), 0.0
+        for band in tl.static_range(len(state)):
+            zero_if_finite += tl.sum(state[band] * 0)
         tl.debug_barrier()  # both branches may store where other threads have just loaded or stored
-        if tl.sum(state * 0) == 0:
-            store_state(final, state, head.sequence, head, columns, plan)
+        if zero_if_finite == 0:
+            _store_bands(final, state, head, columns, plan)
         else:
             take_steps(inputs, head, columns, initial, out, final, plan)
     clear_padding(out, head, batch, columns, plan)
@@ -100,27 +153,34 @@ def retrace(inputs, chunks, initial, trail, plan: tl.constexpr):
 def backward(inputs, chunks, d_out, d_final, trail, d_v, d_initial, batch, plan: tl.constexpr):
     """Leaves the cotangents of each chunk's last state and of its writes, the latter through later tokens too."""
     head, columns = own_columns(inputs.tokens, plan)
-    d_state, opening = load_state(d_final, head, columns, plan), first_chunk(head, plan)
-    count = tl.cdiv(head.length, plan.chunk)
-    for done in tl.range(count, num_stages=plan.stages):
-        number = count - 1 - done
-        rows, index = chunk_at(head, number * plan.chunk, plan), opening + number
-        betas, d_read = _factors(chunks, index, head, BETAS, plan), stored(*value_places(d_out, rows, columns, plan))
-        store_state(trail.d_states, d_state, index, head, columns, plan)
-        d_writes = product(_keys(inputs.k, chunks.writers, rows, index, head, plan), d_state, plan.pieces)
-        d_writes *= _factors(chunks, index, head, WRITE, plan)
-        d_writes = product(tl.trans(tl.load(square_at(chunks.reads, index, head, plan))), d_read, plan.pieces, d_writes)
-        solved = tl.trans(tl.load(square_at(chunks.solved, index, head, plan)))
-        d_writes -= product(solved, betas * d_writes, plan.pieces)
-        tl.store(lines_at(trail.d_writes, index, head, columns, plan), d_writes)
-        d_values = betas * d_writes
+    d_state, count = _load_bands(d_final, head, columns, plan), tl.cdiv(head.length, plan.chunk)
+    for done in tl.range(count, num_stages=plan.stages, disable_licm=True):
+        first, slot = (count - 1 - done) * plan.chunk, slot_of(head, count - 1 - done, plan)
+        rows, chunk = chunk_at(head, first, plan), (head, first, slot)
+        _keep_bands(trail.d_states, d_state, slot, columns, plan)
+        d_writes, keys, earlier = None, (), ()
+        for band in tl.static_range(len(d_state)):
+            keys += (_keys(inputs.k, chunks.writers, chunk, band, plan.pieces, plan),)
+            d_writes = times(keys[band], d_state[band], plan.pieces, d_writes)
+        d_writes *= factors_of(chunks, slot, WRITE, plan)
+        betas, d_read = factors_of(chunks, slot, BETAS, plan), stored(*value_places(d_out, rows, columns, plan))
+        d_writes = product(tl.load(square_at(chunks.reads_back, slot, plan)), d_read, plan.pieces, d_writes)
+        d_writes -= product(tl.load(square_at(chunks.solved_back, slot, plan)), betas * d_writes, plan.pieces)
+        tl.store(value_lines(trail.d_writes, slot, columns, plan), d_writes)
         pointers, real = value_places(d_v, rows, columns, plan)
-        store(pointers, d_values, real)
-        readers = tl.trans(_keys(inputs.q, chunks.readers, rows, index, head, plan))
-        added = product(readers, widen(d_read) * _factors(chunks, index, head, READ, plan), plan.pieces)
-        recallers = tl.trans(_keys(inputs.k, chunks.recallers, rows, index, head, plan))
-        added = product(recallers, -d_values * _factors(chunks, index, head, RECALL, plan), plan.pieces, added)
-        d_state = _decayed(d_state, added, chunks, index, head, plan)
+        store(pointers, betas * d_writes, real)
+        d_recalled = -betas * d_writes * factors_of(chunks, slot, RECALL, plan)
+        d_read = widen(d_read) * factors_of(chunks, slot, READ, plan)
+        for band in tl.static_range(len(d_state)):
+            readers = _keys(inputs.q, chunks.readers, chunk, band, plan.pieces, plan, across=True)
+            added = times(readers, d_read, plan.pieces)
+            if plan.keeps_keys:
+                recallers = (tl.trans(keys[band][0]),)
+            else:
+                recallers = _keys(inputs.k, chunks.recallers, chunk, band, plan.pieces, plan, across=True)
+            added = times(recallers, d_recalled, plan.pieces, added)
+            earlier += (_decayed(d_state, added, chunks, slot, band, plan),)
+        d_state = earlier
     if d_initial is not None:
-        store_state(d_initial, d_state, head.sequence, head, columns, plan)
+        _store_bands(d_initial, d_state, head, columns, plan)
     clear_padding(d_v, head, batch, columns, plan)

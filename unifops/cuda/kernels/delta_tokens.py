@@ -38,32 +38,32 @@ def head_of(tokens, sequence, number):
 
 @helper
 def own_columns(tokens, plan: tl.constexpr):
-    """For a program that follows a whole sequence: its head, and a row of the state's columns."""
+    """For a program that follows a whole sequence: its head, and some of the state's columns."""
     block, rest = tl.program_id(0) % plan.blocks, tl.program_id(0) // plan.blocks
-    columns = (block * plan.columns + tl.arange(0, plan.columns))[None, :]
+    columns = block * plan.columns + tl.arange(0, plan.columns)
     return head_of(tokens, rest // plan.heads, rest % plan.heads), columns
 
 
 @helper
-def own_chunk(tokens, program, plan: tl.constexpr):
-    """For a program that has one chunk: its head, the chunk's index among all, and its first rank."""
-    index = program // plan.heads
-    sequence, first = tile_of(tokens, index, plan.chunk)
-    return head_of(tokens, sequence, program % plan.heads), index, first
+def own_chunk(tokens, slot, plan: tl.constexpr):
+    """For a program that has one chunk: its head, and the chunk's first rank."""
+    sequence, first = tile_of(tokens, slot // plan.heads, plan.chunk)
+    return head_of(tokens, sequence, slot % plan.heads), first
 
 
 @helper
-def first_chunk(head, plan: tl.constexpr):
-    """The index that `own_chunk` gives to it."""
+def slot_of(head, number, plan: tl.constexpr):
+    """The inverse of `own_chunk`, for a head's chunk with this number."""
     if head.tokens.packed is None:
-        return head.sequence * ((head.tokens.time + plan.chunk - 1) // plan.chunk)
+        opening = head.sequence * ((head.tokens.time + plan.chunk - 1) // plan.chunk)
     else:
-        return (head.start // plan.chunk + head.sequence).to(tl.int32)
+        opening = (head.start // plan.chunk + head.sequence).to(tl.int32)
+    return (opening + number) * plan.heads + head.number
 
 
 @helper
 def rows_at(head, ranks):
-    real = (ranks >= 0) & (ranks < head.length)
+    real = ranks < head.length
     row, times = locate(head.tokens, head.sequence, head.start, ranks, real)
     return Rows(row, times, real, head.number)
 
@@ -92,8 +92,9 @@ def value_places(array, rows, columns, plan: tl.constexpr):
 
 
 @helper
-def state_places(array, index, head, channels, columns, plan: tl.constexpr):
-    return at(array, index, head.number, channels, columns), (channels < plan.key_dim) & (columns < plan.value_dim)
+def _state_places(array, head, channels, columns, plan: tl.constexpr):
+    inside = (channels[:, None] < plan.key_dim) & (columns < plan.value_dim)
+    return at(array, head.sequence, head.number, channels[:, None], columns), inside
 
 
 @helper
@@ -111,16 +112,16 @@ def stored(pointers, mask):
 
 
 @helper
-def load_state(state, head, columns, plan: tl.constexpr):
+def load_state(state, head, channels, columns, plan: tl.constexpr):
     if state is None:
-        return tl.zeros((plan.channels, plan.columns), tl.float32)
+        return tl.zeros((channels.shape[0], plan.columns), tl.float32)
     else:
-        return load(*state_places(state, head.sequence, head, tl.arange(0, plan.channels)[:, None], columns, plan))
+        return load(*_state_places(state, head, channels, columns, plan))
 
 
 @helper
-def store_state(state, values, index, head, columns, plan: tl.constexpr):
-    pointers, inside = state_places(state, index, head, tl.arange(0, plan.channels)[:, None], columns, plan)
+def store_state(state, values, head, channels, columns, plan: tl.constexpr):
+    pointers, inside = _state_places(state, head, channels, columns, plan)
     tl.store(pointers, values, inside)
 
 
