@@ -69,6 +69,11 @@ def fp8_linear(tokens, block=(128, 128), dtype=BF16, scales=F32):
     unifops.fp8_linear(blank(tokens, 7168, dtype=dtype), *quantized(block, scales), block=block)
 
 
+def odd_sizes(tokens, dtype):
+    codes, scales = unifops.fp8_quantize(blank(1000, 1001, dtype=dtype), block=(128, 128))
+    unifops.fp8_linear(blank(tokens, 1001, dtype=dtype), codes, scales, block=(128, 128))
+
+
 def linear(tokens, dtype=BF16):
     unifops.linear(blank(tokens, 7168, dtype=dtype), blank(4096, 7168, dtype=dtype), blank(4096, dtype=dtype))
 
@@ -133,6 +138,9 @@ OTHERS = {
     "fp8_linear/rows": partial(fp8_linear, 4096, (1, None)),
     "fp8_linear/float32/decode": partial(fp8_linear, 1, dtype=F32),
     "fp8_linear/float32/prefill": partial(fp8_linear, 4096, dtype=F32),
+    "fp8_linear/odd/decode": partial(odd_sizes, 1, BF16),
+    "fp8_linear/odd/float32": partial(odd_sizes, 999, F32),
+    "fp8_linear/column_scales": partial(fp8_linear, 1, (None, 1)),
     "linear/decode": partial(linear, 1),
     "linear/prefill": partial(linear, 4096),
     "linear/float32": partial(linear, 4096, F32),

@@ -71,6 +71,12 @@ def test_explain_says_why_the_kernels_are_not_the_default():
     ]
 
 
+def test_a_missing_triton_is_named(monkeypatch):
+    monkeypatch.setattr(unifops.cuda, "_installed", lambda: False)
+    with pytest.raises(unifops.DeclinedError, match="triton is not installed"), pretend_gpu(), unifops.use("triton"):
+        unifops.rms_norm(torch.ones(2), torch.ones(2))
+
+
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
 def test_a_donated_cache_is_seldom_copied_though_its_lengths_are_on_the_device(mode):
     q, rope = torch.randn(2, 200, 2, 8, generator=torch.manual_seed(0)), unifops.Rope(8)

@@ -4,7 +4,7 @@ from typing import Any, NamedTuple
 
 from unifops.arguments import Blocks, Dequantize, Quantize, Quantized
 from unifops.cuda.launch import gpu, launch, power_of_two, tiles
-from unifops.cuda.memory import empty, merged, zeros
+from unifops.cuda.memory import empty, in_vectors, merged, zeros
 from unifops.plugin import Array, Call
 
 _TILE = 4096
@@ -41,12 +41,12 @@ class _Tiling:
         self.tile = Tile(down, rows, across, columns)
         self.axes = _axis(shape[-2], blocks.rows, down, rows), _axis(shape[-1], blocks.columns, across, columns)
         self.programs = math.prod(shape[:-2]) * self.axes[0].tiles * self.axes[1].tiles
+        self.warps = tiles(math.prod(self.tile), _PER_WARP)
         self.whole_blocks = rows >= blocks.rows and columns >= blocks.columns
 
     def launch(self, call: Call, kernel: str, *arrays: Array | None, **options: Any) -> None:
         matrices = (None if each is None else merged(call, each, 2) for each in arrays)
-        options |= {"tile": self.tile, "num_warps": tiles(math.prod(self.tile), _PER_WARP)}
-        launch(call, kernel, (self.programs,), *matrices, *self.axes, **options)
+        launch(call, kernel, (self.programs,), *matrices, *self.axes, tile=self.tile, num_warps=self.warps, **options)
 
 
 def _axis(size: int, block: int, blocks: int, piece: int) -> Axis:
@@ -77,12 +77,13 @@ def straight_through(
 def _quantize(call: Call, args: Quantize, out: Array, scales: Array | None) -> None:
     x, blocks, sizes = merged(call, args.x, 2), args.blocks, None
     tiling = _Tiling(x.shape, blocks, _LARGEST_TILE)
-    if args.scales is not None or not tiling.whole_blocks:
+    if args.scales is not None or not (tiling.whole_blocks and in_vectors(call, x)):
         tiling = _Tiling(x.shape, blocks, _TILE)
     if args.scales is None and not tiling.whole_blocks:
         sizes = zeros(call, blocks.grid(x.shape), "int32")
         tiling.launch(call, "fp8.maxima", x, sizes)
-    options = coding(call, blocks) | {"pow2": args.pow2, "maxnreg": 128}  # or ptxas spills a few to stay at 72
+    registers = 255 if tiling.warps <= 8 else 128  # unless told, ptxas spills a few to stay at 72
+    options = coding(call, blocks) | {"pow2": args.pow2, "maxnreg": registers}
     tiling.launch(call, "fp8.quantize", x, args.scales, sizes, out, scales, **options)
 
 

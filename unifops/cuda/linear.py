@@ -3,7 +3,7 @@ from typing import NamedTuple
 from unifops.arguments import Blocks, Linear, WideLinear
 from unifops.cuda.fp8 import as_bytes
 from unifops.cuda.launch import gpu, launch, power_of_two, splits, tiles
-from unifops.cuda.memory import empty, merged
+from unifops.cuda.memory import empty, in_vectors, merged
 from unifops.plugin import Array, Call
 
 _LEAST_SHARE = 512  # inputs that make a program worth starting
@@ -33,8 +33,10 @@ def _product(
     xp, (features, inputs) = call.framework.xp, weight.shape
     out, x = empty(call, (*x.shape[:-1], features), call.dtype), merged(call, x, 1)
     count, narrow = x.shape[0], call.dtype != "float32" and step >= 16
-    if not narrow:
-        tile = Tile(16 if count <= 16 else 64, 64, 32)
+    if not (in_vectors(call, x) and in_vectors(call, weight)):
+        tile = Tile(16 if count <= 16 else 32, 64, min(step, 32) if narrow else 16)
+    elif not narrow:
+        tile = Tile(16 if count <= 16 else 64, 64, 32 if blocks is None or step >= 32 else 16)
     elif count <= 64:
         tile = Tile(power_of_two(count, 16), 64, step)
     else:

@@ -56,6 +56,13 @@ def merged(call: Call, array: Array, kept: int) -> Array:
     return call.framework.xp.reshape(array, (math.prod(array.shape[:-kept]), *array.shape[-kept:]))
 
 
+def in_vectors(call: Call, array: Array) -> bool:
+    """Whether Triton can load 16 bytes at a time. If not, each element takes registers for an address of its own."""
+    address, _, shape, strides, _ = bridge(call).buffer(array)
+    runs = [size if stride == 1 else stride for size, stride in zip(shape, strides, strict=True)]
+    return 1 in strides and not any(each % 16 for each in (address, *runs))
+
+
 def reclaimed(call: Call, donated: Array | None, *inputs: Array | None) -> Array | None:
     """What was donated, ready to be written, unless that would change its other elements or the inputs too."""
     lender = bridge(call)

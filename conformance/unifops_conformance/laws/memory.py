@@ -61,7 +61,13 @@ def stays_in_bounds(trial: Trial, profile: Profile, edge: str) -> None:
     def allocator(shape: tuple[int, ...], dtype: str) -> object:
         return lambda: framework.from_numpy(guarded(np.full(shape, np.nan).astype(dtype), edge))
 
+    def full(fill: float, shape: tuple[int, ...], *, dtype: object, device: object) -> object:
+        with np.errstate(invalid="ignore"):
+            return framework.from_numpy(guarded(np.full(shape, fill).astype(framework.dtype_names[dtype]), edge))
+
     with ExitStack() as stack:
+        if trial.subject.implementation == "triton":
+            stack.enter_context(patch.multiple(framework.xp, empty=partial(full, np.nan), zeros=partial(full, 0)))
         stack.enter_context(unifops.explain())  # or a replayed call would keep its own allocators
         if framework.host:
             stack.enter_context(patch.object(framework.host, "allocator", allocator))
