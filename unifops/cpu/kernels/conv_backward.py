@@ -11,7 +11,7 @@ from unifops.cpu.kernels.matrices import add_line, clear, corner, line, pitch_fo
 from unifops.cpu.kernels.native import Floats, Ints, inline, routine
 from unifops.cpu.kernels.simd import fma, load_strip, silu_and_slope, store
 from unifops.cpu.kernels.team import Worker, ceil_div, ceil_to, kernel, scratch, shared_scratch, tasks
-from unifops.cpu.kernels.tensors import Row, Tensor, given, integers, narrow, prefetch, row, skip, widen
+from unifops.cpu.kernels.tensors import CACHE_LINE, Row, Tensor, given, integers, item_size, narrow, prefetch_line, row, skip, widen
 from unifops.cpu.kernels.tile import Matrix
 from unifops.cpu.kernels.tokens import Sequence, Tokens, clear_padding, locate, sequence_at, time_of, tokens_before
 from unifops.cpu.target import STRIP
@@ -44,7 +44,8 @@ class Flow(NamedTuple):
 class Space(NamedTuple):
     """`taps` has the bias as its last line. `d_sums` holds gradients from before the activation.
 
-    `slots` has, for each tap, the line of the rings with that tap's input.
+    `slots` has, for each tap, the line of the rings with that tap's input. `ahead` has the addresses of a later token's
+    input, cotangent and gradient.
     """
 
     span: int
@@ -52,6 +53,7 @@ class Space(NamedTuple):
     inputs: Matrix
     d_sums: Matrix
     slots: Ints
+    ahead: Ints
     result: Floats
     spare: Floats
     turned: Matrix
@@ -70,6 +72,7 @@ def causal_conv1d(worker: Worker, flow: Flow, tokens: Tokens) -> None:
         Matrix(scratch(worker, (history + 1) * pitch), pitch),
         Matrix(scratch(worker, (history + 1) * pitch), pitch),
         integers(scratch(worker, 2 * width)),
+        integers(scratch(worker, 6)),
         scratch(worker, span),
         scratch(worker, span),
         Matrix(scratch(worker, 2 * _TURNED * span * turns), _TURNED * span * turns),
@@ -128,15 +131,15 @@ def _pull(space: Space, flow: Flow, sequence: Sequence, start: int, stop: int, c
                 turned_until = min(t + _TURNED, time_of(sequence, end - 1) + 1)
                 x = densified(flow.inputs.x, b, t, turned_until - t, channel, count, line(space.turned, 0))
                 d_out = densified(flow.d_out, b, t, turned_until - t, channel, count, line(space.turned, 1))
-            for each in (x, d_out, d_x):
-                prefetch(skip(row(each, b, later), channel), count)
+            for index, each in enumerate((x, d_out, d_x)):
+                space.ahead[index] = skip(row(each, b, later), channel).address
             widen(line(space.inputs, slot), skip(row(x, b, t), channel), count)
             widen(space.spare, skip(row(d_out, b, t), channel), count)
         elif rank < 0:
             clear(corner(space.inputs, slot, 0), 1)
             widen(line(space.inputs, slot), skip(row(state, sequence.number, history + rank), channel), count)
         if max(start, 0) <= rank < end and given(d_out):
-            _through_output(space, flow.activate, width, count, rank < stop, d_taps)
+            _through_output(space, flow, count, rank < stop, d_taps)
         else:
             clear(corner(space.d_sums, slot, 0), 1)
 
@@ -152,11 +155,15 @@ def _pull(space: Space, flow: Flow, sequence: Sequence, start: int, stop: int, c
 
 
 @inline
-def _through_output(space: Space, activate: bool, width: int, count: int, is_own: bool, d_taps: Matrix) -> None:
+def _through_output(space: Space, flow: Flow, count: int, is_own: bool, d_taps: Matrix) -> None:
     """From the cotangent in `spare`."""
+    width, size = flow.inputs.weight.shape[1], item_size(flow.inputs.x)
     for at in range(0, count, STRIP):
+        for offset in range(at * size, (at + STRIP) * size, CACHE_LINE):  # the processor drops a long burst of these
+            for index in range(3):
+                prefetch_line(space.ahead[index] + offset)
         d_sum = load_strip(space.spare + at)
-        if activate:
+        if flow.activate:
             total = load_strip(line(space.taps, width) + at)
             for tap in range(width):
                 source = load_strip(line(space.inputs, space.slots[tap]) + at)

@@ -30,6 +30,7 @@ from unifops.cpu.kernels.matrices import (
 from unifops.cpu.kernels.native import F32, Floats, Variable, inline, loop, primitive, read, routine, shuffle
 from unifops.cpu.kernels.simd import dot, fma, load, splat, store
 from unifops.cpu.kernels.team import Worker, ceil_to, scratch
+from unifops.cpu.kernels.tensors import CACHE_LINE, address_of, prefetch_line
 from unifops.cpu.kernels.tile import Matrix, fold_each
 from unifops.cpu.target import LANES
 
@@ -214,7 +215,11 @@ def _sum_products(target: Floats, a: Matrix, b: Matrix, rows: int, columns: int)
 
 @primitive
 def _undo_decays(bench: Bench, record: Record, count: int, d_heads: Matrix) -> None:
-    """The adjoint of `_decay` and `_overlap`. `d_since` and `d_writers` go back with it, a token at a time."""
+    """The adjoint of `_decay` and `_overlap`. `d_since` and `d_writers` go back with it, a token at a time.
+
+    Meanwhile it fetches the record that lies before this one.
+    """
+    fetched = Variable(address_of(record.state.start))
     for step in loop(0, count):
         i = count - 1 - step
         parts = 2 * i, 2 * i + 1
@@ -227,6 +232,9 @@ def _undo_decays(bench: Bench, record: Record, count: int, d_heads: Matrix) -> N
             sums = [Variable(each * before) for each in d_pair]  # these still lack token i's decay
             for back in loop(0, i):
                 j = i - 1 - back
+                for _ in range(2):
+                    fetched.set(fetched.get() - CACHE_LINE)
+                    prefetch_line(fetched.get())
                 weights = [read(line(bench.d_overlaps, part) + j, F32) for part in parts]
                 writer, place = load(line(record.heads, 2 * j) + at) * between.get(), line(bench.d_writers, j) + at
                 d_writer = fma(pair[0], weights[0], fma(pair[1], weights[1], load(place)))
