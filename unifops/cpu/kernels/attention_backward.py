@@ -59,7 +59,7 @@ from unifops.cpu.kernels.tokens import Sequence, Tokens, bisect, clear_padding, 
 from unifops.cpu.target import LANES
 
 _SPAN = 3 * KEYS
-_APART_COST = 1.6
+_APART_COST = 1.6  # seven products for five, and loading the rows again
 _AHEAD = 8
 
 
@@ -122,7 +122,7 @@ def attend(worker: Worker, flow: Flow) -> None:
         load = float(head.rows) * min(head.keys.count, window or head.keys.count)
         most, work, heaviest = max(most, head.keys.count), work + heads * load, max(heaviest, load)
     share = work / thread_count(worker)
-    apart = share * _APART_COST < heaviest * -(-share // heaviest) and thread_count(worker) > 1
+    apart = share * _APART_COST < heaviest * math.ceil(share / heaviest) and thread_count(worker) > 1
 
     size, tallied = 2 * (pitch_for(dim) + pitch_for(value_dim)) + 1, block_starts[sequences] * 4 * ROWS
     shared = shared_scratch(worker, tallied + span_starts[sequences] * _SPAN * size * apart)
@@ -137,7 +137,7 @@ def attend(worker: Worker, flow: Flow) -> None:
         held = _held_at(own, head, block)
         _stage_keys(space, flow, head, held, 0, head.keys.count)
         for top in range(0, head.rows, ROWS):
-            _by_rows(space, flow, head, held, top, not apart)
+            _by_rows(space, flow, head, held, top, True)
         _write_keys(space, flow, head, held, 0, head.keys.count)
     for phase in range(3 * apart):
         starts = block_starts if phase == 1 else span_starts
@@ -151,7 +151,7 @@ def attend(worker: Worker, flow: Flow) -> None:
             if phase == 0:
                 _stage_keys(space, flow, head, held, first, last)
             elif phase == 1:
-                _by_rows(space, flow, head, held, (parts - 1 - part) * ROWS, not apart)  # the longest first
+                _by_rows(space, flow, head, held, (parts - 1 - part) * ROWS, False)  # the longest first
             else:
                 _by_keys(space, flow, head, held, first, last)
                 _write_keys(space, flow, head, held, first, last)
@@ -256,7 +256,7 @@ def _reach(flow: Flow, head: Head, top: int) -> Patch:
     rows = min(ROWS, head.rows - top)
     first, _ = visible_span(head.queries, head.keys, flow.rules, top // head.group)
     _, last = visible_span(head.queries, head.keys, flow.rules, (top + rows - 1) // head.group)
-    return Patch(rows, first, last - first, min(top, 0))
+    return Patch(rows, first, last - first, 0)
 
 
 @routine
@@ -326,10 +326,10 @@ def _by_keys(space: Space, flow: Flow, head: Head, held: Held, first: int, last:
         if start < stop:
             _load_rows(space, flow, head, top, whole.rows)
         for at in range(start, stop, KEYS):
-            patch = Patch(whole.rows, at, min(KEYS, stop - at), whole.top)
+            patch = Patch(whole.rows, at, min(KEYS, stop - at), 0)
             _score(block, flow.rules, head, held, top, patch, unused.shifts)
             weigh(block, patch, totals.shifts, unused)
-            pull(block, held, patch, totals, flow.rules.softcap, at < start, at >= start)
+            pull(block, held, patch, totals, flow.rules.softcap, False, True)
 
 
 @inline

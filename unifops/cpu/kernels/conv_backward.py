@@ -11,7 +11,19 @@ from unifops.cpu.kernels.matrices import add_line, clear, corner, line, pitch_fo
 from unifops.cpu.kernels.native import Floats, Ints, inline, routine
 from unifops.cpu.kernels.simd import fma, load_strip, silu_and_slope, store
 from unifops.cpu.kernels.team import Worker, ceil_div, ceil_to, kernel, scratch, shared_scratch, tasks
-from unifops.cpu.kernels.tensors import CACHE_LINE, Row, Tensor, given, integers, item_size, narrow, prefetch_line, row, skip, widen
+from unifops.cpu.kernels.tensors import (
+    CACHE_LINE,
+    Row,
+    Tensor,
+    given,
+    integers,
+    item_size,
+    narrow,
+    prefetch_line,
+    row,
+    skip,
+    widen,
+)
 from unifops.cpu.kernels.tile import Matrix
 from unifops.cpu.kernels.tokens import Sequence, Tokens, clear_padding, locate, sequence_at, time_of, tokens_before
 from unifops.cpu.target import STRIP
@@ -84,7 +96,7 @@ def causal_conv1d(worker: Worker, flow: Flow, tokens: Tokens) -> None:
         part, channel = task // groups, task % groups * span
         _load_taps(space.taps, flow.inputs, channel, min(span, channels - channel))
         if part >= blocks:
-            _pull(space, flow, sequence_at(tokens, part - blocks), -history, min(part, 0), channel, partials)
+            _pull(space, flow, sequence_at(tokens, part - blocks), -history, 0, channel, partials)
         first = part * block
         while first < min((part + 1) * block, total):
             sequence, start = locate(tokens, first)

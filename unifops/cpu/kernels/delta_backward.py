@@ -110,7 +110,7 @@ def _run(bench: Bench, tape: Tape, flow: Flow, head: Head, sums: Matrix) -> None
     count, state = head.sequence.count, bench.state.start
     _load_state(bench, bench.state, flow.state, head)
     _load_state(bench, bench.gradient, flow.d_new_state, head)
-    # Segments are aligned to the end, so that the one which is run only once is whole.
+    # Out through the segments and back. They are aligned to the end, so that the one which is run only once is whole.
     chunks, kept = ceil_div(count, CHUNK), tape.length // CHUNK
     last = ceil_div(chunks, kept) - 1
     for turn in range(2 * last + 1):
@@ -180,7 +180,7 @@ def _pull(bench: Bench, record: Record, flow: Flow, head: Head, first: int, sums
         t, d_value, d_decay = time_of(sequence, first + index), line(bench.writes, index), line(bench.d_decays, index)
         scale_line(d_value, line(bench.cotangents, 2 * index), -1.0, value_dim)
         narrow(row(d_v, b, t, head.number), d_value, value_dim)
-        narrow(skip(row(d_beta, b, t), head.number), bench.d_betas + index, min(count, 1))
+        narrow(skip(row(d_beta, b, t), head.number), bench.d_betas + index, 1)
         slopes = line(record.decays, index) if flow.options.gate_is_log else bench.since.start
         if d_gate.shape[3]:
             for at in range(0, key_dim, LANES):

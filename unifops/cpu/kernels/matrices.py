@@ -125,21 +125,15 @@ def _product(target: Matrix, left: Left, right: Matrix, sizes: _Sizes, mode: int
     _tiles(target, left, right, sizes, mode, decays)
 
 
-@primitive
-def _unknown(number: int) -> int:
-    """Numba would compile `_product` anew for each constant."""
-    return number
-
-
 @inline
 def set_product(target: Matrix, left: Left, right: Matrix, rows: int, depth: int, columns: int) -> None:
     """`target = (rows, depth) @ (depth, columns)`."""
-    _product(target, left, right, _Sizes(rows, depth, columns), _unknown(_REPLACE), target.start)
+    _product(target, left, right, _Sizes(rows, depth, columns), _REPLACE, target.start)
 
 
 @inline
 def add_product(target: Matrix, left: Left, right: Matrix, rows: int, depth: int, columns: int) -> None:
-    _product(target, left, right, _Sizes(_unknown(rows), depth, columns), _unknown(_ADD), target.start)
+    _product(target, left, right, _Sizes(rows, depth, columns), _ADD, target.start)
 
 
 @inline
@@ -147,4 +141,4 @@ def decay_and_add(
     target: Matrix, decays: Floats, left: Left, right: Matrix, rows: int, depth: int, columns: int
 ) -> None:
     """`add_product`, after multiplying each row of `target` by its decay."""
-    _product(target, left, right, _Sizes(rows, depth, columns), _unknown(_DECAY), decays)
+    _product(target, left, right, _Sizes(rows, depth, columns), _DECAY, decays)

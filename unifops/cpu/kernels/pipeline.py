@@ -9,7 +9,7 @@ from types import SimpleNamespace
 from typing import Any
 
 from llvmlite import binding
-from numba import njit
+from numba import njit, types
 from numba.core.codegen import JITCodeLibrary
 from numba.core.compiler import Compiler
 
@@ -36,7 +36,11 @@ class _Pipeline(Compiler):  # type: ignore[misc]
 
 def jit(function: Callable[..., Any], *, always_inline: bool) -> Any:
     options = {"no_cpython_wrapper": True, "no_cfunc_wrapper": True, "_nrt": False}
-    return njit(function, pipeline_class=_Pipeline, forceinline=always_inline, error_model="numpy", **options)
+    compiled = njit(function, pipeline_class=_Pipeline, forceinline=always_inline, error_model="numpy", **options)
+    # Numba would compile a function anew for each constant that it is called with. LLVM propagates them anyway.
+    template = compiled.get_call_template
+    compiled.get_call_template = lambda kinds, keywords: template(tuple(map(types.unliteral, kinds)), keywords)
+    return compiled
 
 
 def lower(function: Any, signature: str) -> tuple[binding.ModuleRef, str]:
