@@ -1,6 +1,6 @@
 """Joins an implementation's backward pass to a framework's automatic differentiation."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -10,22 +10,21 @@ from unifops.plugin import Array, Call, Derivative, Implementation
 RARE = frozenset({"attn_mask", "rotation.rope.cos", "rotation.rope.sin", "weight.scales"})
 """The gradients that the CPU kernels leave to the reference."""
 
+_CONSTANTS = {type(None), bool, int, float}
+_Refill = Callable[[Iterator[Array]], Any]
+
 
 def derivative(
     chosen: Implementation, reference: Implementation, call: Call, arguments: Any
 ) -> tuple[Derivative, dict[str, Array]]:
     """A call as functions of its arrays, and those by name. The backward pass is given them and nothing else."""
-    leaves = dict(_leaves(arguments))
-    given = {path: leaf for path, leaf in leaves.items() if call.framework.owns(type(leaf))}
+    given: dict[str, Array] = {}
+    refill = _emptied(arguments, call.framework.owns, given)
     paths, backward = list(given), chosen.backward or (lambda *unused: {})
-    # Only the framework may hold the arrays, or checkpointing could not free them. Indices are the caller's to reuse.
-    kept = {path: leaf.copy() for path, leaf in leaves.items() if isinstance(leaf, np.ndarray)}
-    blank = _replaced(arguments, kept | dict.fromkeys(paths) | {"donate": False})
-    circumstances = call._replace(like=None)
+    op, framework, _, dtype, device, _, traced = call
 
     def filled(arrays: Sequence[Array], needs_grad: bool) -> tuple[Call, Any]:
-        record = _replaced(blank, dict(zip(paths, arrays, strict=True)))
-        return circumstances._replace(like=arrays[0], needs_grad=needs_grad), record
+        return Call(op, framework, arrays[0], dtype, device, needs_grad, traced), refill(iter(arrays))
 
     def results(run: Callable[[Call, Any], Any], needs_grad: bool) -> Callable[[Sequence[Array]], tuple[Array, ...]]:
         def as_tuple(arrays: Sequence[Array]) -> tuple[Array, ...]:
@@ -43,17 +42,23 @@ def derivative(
     return Derivative(results(chosen.run, False), pull_back, results(reference.run, True)), given
 
 
-def _is_record(value: object) -> bool:
-    return isinstance(value, tuple) and hasattr(value, "_fields")
+def _emptied(record: Any, owns: Callable[[type], bool], given: dict[str, Array], prefix: str = "") -> _Refill:
+    """Move a record's arrays into `given`. Only the framework may hold them, or checkpointing could not free them."""
+    make, fields, gaps = record._make, list(record), dict[int, _Refill]()
+    for at, (name, value) in enumerate(zip(record._fields, record, strict=True)):
+        if type(value) in _CONSTANTS:
+            fields[at] = value if name != "donate" else False
+        elif owns(type(value)):
+            given[prefix + name], fields[at], gaps[at] = value, None, next
+        elif isinstance(value, np.ndarray):  # indices, which are the caller's to reuse
+            fields[at] = value.copy()
+        elif isinstance(value, tuple) and hasattr(value, "_fields"):
+            fields[at], gaps[at] = None, _emptied(value, owns, given, f"{prefix}{name}.")
 
+    def refill(arrays: Iterator[Array]) -> Any:
+        values = fields.copy()
+        for at, fill in gaps.items():
+            values[at] = fill(arrays)
+        return make(values)
 
-def _leaves(record: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:
-    for name, value in zip(record._fields, record, strict=True):
-        yield from _leaves(value, f"{prefix}{name}.") if _is_record(value) else [(prefix + name, value)]
-
-
-def _replaced(record: Any, leaves: Mapping[str, Any], prefix: str = "") -> Any:
-    return record._make(
-        _replaced(value, leaves, f"{prefix}{name}.") if _is_record(value) else leaves.get(prefix + name, value)
-        for name, value in zip(record._fields, record, strict=True)
-    )
+    return refill
