@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from unifops.buffers import numpy_address, numpy_buffer
+from unifops.buffers import numpy_address, numpy_buffer, writable_beside
 from unifops.plugin import DTYPES, Array, Call, Framework, HostArray, HostBridge, namespace
 
 CARRIERS = {"bfloat16": "int16", **{name: "uint8" for name in DTYPES if name.startswith("float8")}}
@@ -63,8 +63,7 @@ def aligned_empty(shape: tuple[int, ...], dtype: np.dtype[Any]) -> HostArray:
 
 
 def _overwritable(array: HostArray, *others: HostArray) -> bool:
-    dense = array.transpose(np.argsort(array.strides)).flags.f_contiguous
-    return array.flags.writeable and dense and not any(np.may_share_memory(array, other) for other in others)
+    return array.flags.writeable and writable_beside(numpy_buffer(array), map(numpy_buffer, others))
 
 
 class NumPyHost(HostBridge):

@@ -5,6 +5,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from unifops.buffers import Buffer, writable_beside
 from unifops.plugin import namespace
 from unifops_torch import sdpa
 
@@ -28,15 +29,13 @@ def _overwritable(array: Tensor, *others: Tensor) -> bool:
         return False
     if array.is_inference() and not torch.is_inference_mode_enabled():
         return False
-    return not any(_may_overlap(array, other) for other in others)
+    # On some devices, addresses in different storages cannot be compared.
+    near = (x for x in others if x.is_cpu or x.untyped_storage().data_ptr() == array.untyped_storage().data_ptr())
+    return writable_beside(_buffer(array), map(_buffer, near))
 
 
-def _may_overlap(a: Tensor, b: Tensor) -> bool:
-    if not a.is_cpu and a.untyped_storage().data_ptr() != b.untyped_storage().data_ptr():
-        return False  # on some devices, addresses in different storages cannot be compared
-    first, second = (a, b) if a.data_ptr() <= b.data_ptr() else (b, a)
-    reach = sum((size - 1) * stride for size, stride in zip(first.shape, first.stride(), strict=True))
-    return second.data_ptr() - first.data_ptr() <= reach * first.itemsize
+def _buffer(x: Tensor) -> Buffer:
+    return x.data_ptr(), str(x.dtype), x.shape, x.stride(), x.itemsize
 
 
 def _cumulative_sum(x: Tensor, *, axis: int = 0, include_initial: bool = False) -> Tensor:

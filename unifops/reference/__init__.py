@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 from unifops.plugin import Call, Implementation
-from unifops.reference import attention, conv, delta, fp8, norm, rope
+from unifops.reference import attention, conv, delta, fp8, linear, norm, rope
 from unifops.reference.arrays import NO_NATIVES, Arrays, Natives
 
 
@@ -31,6 +31,6 @@ IMPLEMENTATIONS = (
     _reference("apply_rope", rope.apply_rope),
     _reference("attention", attention.attention),
     _reference("rope_attention", attention.rope_attention),
-    _reference("linear", fp8.linear),
+    _reference("linear", linear.linear),
     _reference("rms_norm", norm.rms_norm),
 )

@@ -40,7 +40,7 @@ def rope_attention(arrays: Arrays, args: RopeAttention) -> tuple[Array, Array, A
     slots = sequences.per_token(lengths) + sequences.rank
     q, k = (x if arrays.forward_only else sequences.clear(arrays.widen(x)) for x in (args.q, args.k))
     q, k = rotated(sequences, args, slots, q, k)
-    keys, values = appended(sequences, args, k)
+    keys, values = appended(sequences, args, k, start)
     k, v = keys[:, :, : past.filled, :], values[:, :, : past.filled, :]
     if start is not None and slicing.suits_together(sequences, past.filled):
         return slicing.together(arrays, q, k, v, args.scoring), keys, values

@@ -19,9 +19,9 @@ def common_length(args: RopeAttention) -> int | None:
     return lengths.pop() if len(lengths) == 1 else None
 
 
-def appended(sequences: Sequences, args: RopeAttention, k: Array) -> tuple[Array, Array]:
-    """The cache's keys and values after the call, given the rotated `k`."""
-    arrays, past, start = sequences.arrays, args.past, common_length(args)
+def appended(sequences: Sequences, args: RopeAttention, k: Array, start: int | None) -> tuple[Array, Array]:
+    """The cache's keys and values after the call, given the rotated `k` and the `common_length`."""
+    arrays, past = sequences.arrays, args.past
 
     def append(old: Array | None, other: Array | None, new: Array) -> Array:
         if old is None:

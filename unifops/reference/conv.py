@@ -3,6 +3,7 @@ from typing import TypeAlias
 
 from unifops.arguments import Conv
 from unifops.plugin import Array
+from unifops.reference.activations import silu
 from unifops.reference.arrays import Arrays, take
 from unifops.reference.sequences import Sequences
 
@@ -78,16 +79,3 @@ def _filter(arrays: Arrays, args: Conv) -> _Filter:
         return arrays.narrow(silu(arrays, out) if args.silu else out)
 
     return filtered
-
-
-def silu(arrays: Arrays, x: Array) -> Array:
-    xp = arrays.xp
-    if hasattr(xp, "silu") and not arrays.call.traced:
-        return xp.silu(x)
-    if hasattr(xp, "logistic"):
-        return x * xp.logistic(x)
-    if arrays.forward_only:
-        return x / (1 + xp.exp(-x))
-    negative = x < 0
-    small = xp.exp(xp.where(negative, x, -x))  # never overflows, so neither does the gradient
-    return x * xp.where(negative, small, 1.0) / (1 + small)

@@ -6,6 +6,7 @@ from unifops.arguments import Blocks, Dequantize, Linear, Quantize, Quantized, W
 from unifops.float8 import FORMATS, NAN_CODE, SMALLEST_SCALE, Format
 from unifops.plugin import Array, Framework
 from unifops.reference.arrays import Arrays, cast, look_up, pad
+from unifops.reference.linear import linear
 from unifops.reference.scales import as_bytes, decode_scales, power_of_two
 
 _VALUES = {name: format.values() for name, format in FORMATS.items()}
@@ -47,11 +48,6 @@ def dequantize(arrays: Arrays, args: Dequantize) -> Array:
 
 def fp8_linear(arrays: Arrays, args: Linear) -> Array:
     return linear(arrays, WideLinear(args.x, dequantize(arrays, Dequantize(args.weight, "float32")), args.bias))
-
-
-def linear(arrays: Arrays, args: WideLinear) -> Array:
-    out = arrays.widen(args.x) @ arrays.widen(args.weight).mT
-    return arrays.narrow(out if args.bias is None else out + arrays.widen(args.bias))
 
 
 def fake_quantize(arrays: Arrays, args: Quantize) -> Array:

@@ -1,7 +1,7 @@
 from unifops.arguments import Norm
 from unifops.plugin import Array
+from unifops.reference.activations import silu
 from unifops.reference.arrays import Arrays
-from unifops.reference.conv import silu
 
 
 def rms_norm(arrays: Arrays, args: Norm) -> Array:
