@@ -8,7 +8,7 @@ import numpy as np
 
 from unifops.plugin import FLOATS, INTEGERS, Array, Call, Framework, HostArray
 from unifops.registry import framework_of
-from unifops.sizes import differ
+from unifops.sizes import Size, differ
 
 Indices: TypeAlias = Any
 """Integers or flags: a list, a NumPy array or an array of the call's framework."""
@@ -154,6 +154,8 @@ class Checker:
 
     def integer(self, name: str, value: object, low: int, high: int | None = None) -> int:
         if type(value) is not int:
+            if isinstance(value, Size):
+                return value  # type: ignore[return-value]
             if isinstance(value, bool) or not isinstance(value, numbers.Integral):
                 raise self.wrong_type(name, "an integer", repr(value))
             value = int(value)

@@ -55,10 +55,14 @@ class Size:
         return other and Size({term: count * other for term, count in self._terms.items()}, self._constant * other)
 
     def __floordiv__(self, other: Any) -> Any:
-        return self if other == 1 else _formula(operator.floordiv, self, other)
+        if other == 1:
+            return self
+        if all(count < 0 for count in self._terms.values()):  # as in rounding up; exporters truncate what is negative
+            return -(smaller(-self, 1) if other == larger(1, -self) else (other - 1 - self) // other)
+        return _formula(operator.floordiv, self, other)
 
     def __rfloordiv__(self, other: int) -> Any:
-        return _formula(operator.floordiv, other, self)
+        return -((self - 1 - other) // self) if other < 0 else _formula(operator.floordiv, other, self)
 
     def __mod__(self, other: Any) -> Any:
         return self - self // other * other
@@ -108,16 +112,27 @@ def value_of(size: Any) -> Any:
     return sum([*rest, size._constant] if size._constant else rest, first)
 
 
+def _applied(function: str, a: Any, b: Any) -> Any:
+    return (b if isinstance(a, int) else a).apply(function, a, b)
+
+
 def larger(a: Any, b: Any) -> Any:
     if a >= b:
         return a
-    return b if b >= a else (a + b + abs(a - b)) // 2
+    return b if b >= a else _formula(_applied, "maximum", a, b)
 
 
 def smaller(a: Any, b: Any) -> Any:
-    return a + b - larger(a, b)
+    if a <= b:
+        return a
+    return b if b <= a else _formula(_applied, "minimum", a, b)
 
 
 def differ(shape: Sequence[Any], other: Sequence[Any]) -> bool:
-    """Whether two shapes are sure to be unequal."""
-    return len(shape) != len(other) or any(map(operator.ne, shape, other))
+    """Whether two shapes that must be equal are sure not to be. What is unknown is left to the graph to require."""
+    if len(shape) != len(other) or any(map(operator.ne, shape, other)):
+        return True
+    for a, b in zip(shape, other, strict=True):
+        if isinstance(gap := a - b, Size):
+            value_of(gap).graph.require_equal(a, b)
+    return False

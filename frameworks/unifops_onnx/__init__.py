@@ -2,6 +2,7 @@
 
 from unifops_onnx.export import cache_argument, export, session
 from unifops_onnx.framework import ONNX, reshape
+from unifops_onnx.fused import fused_nodes
 from unifops_onnx.merging import merge
 
-__all__ = ["ONNX", "cache_argument", "export", "merge", "reshape", "session"]
+__all__ = ["ONNX", "cache_argument", "export", "fused_nodes", "merge", "reshape", "session"]

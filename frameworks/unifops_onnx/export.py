@@ -17,6 +17,7 @@ import unifops
 from unifops.plugin import HostArray
 from unifops_onnx import files
 from unifops_onnx.framework import ONNX
+from unifops_onnx.fused import fused_nodes
 
 
 def cache_argument(
@@ -47,7 +48,7 @@ def export(
     """
     stored = {name: np.asarray(values) for name, values in (weights or {}).items()}
     traced = {name: _argument_like(name, values) for name, values in stored.items()}
-    with unifops.use("fused", fallback=True) if fused else nullcontext():
+    with fused_nodes() if fused else nullcontext():
         result = function(**inputs) if weights is None else function(traced, **inputs)
     named, outputs = _flattened(inputs), _flattened(result if isinstance(result, Mapping) else {"output": result})
     names = [*named, *traced, *outputs]

@@ -3,20 +3,25 @@
 Conv has none here: in our layout, `CausalConvWithState` is slower than the standard ops.
 """
 
+from contextlib import AbstractContextManager
 from functools import partial
 from typing import Any
 
-from unifops import RopeTable, native
+from unifops import RopeTable, native, use
 from unifops.arguments import Delta, Scoring
 from unifops.plugin import Call, Implementation
 from unifops.sizes import Size, larger
 from unifops.symbolic import Symbol
-from unifops_onnx.graph import FUSED_DOMAIN
+
+
+def fused_nodes() -> AbstractContextManager[None]:
+    """A context in which the ops become ONNX Runtime's own nodes where they can, as under `torch.onnx.export`."""
+    return use("fused", fallback=True)
 
 
 def _fused(op: str, inputs: list[Any], results: list[tuple[Any, ...]], **attributes: Any) -> list[Symbol]:
-    names = inputs[0].graph.nodes(op, len(results), *inputs, domain=FUSED_DOMAIN, **attributes)
-    return [inputs[0].derived(name, shape) for name, shape in zip(names, results, strict=True)]
+    raws = inputs[0].graph.custom("com.microsoft", op, inputs, results, **attributes)
+    return [inputs[0].derived(raw, shape) for raw, shape in zip(raws, results, strict=True)]
 
 
 def _merged(x: Symbol) -> Symbol:

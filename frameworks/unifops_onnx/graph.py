@@ -13,7 +13,6 @@ from unifops.sizes import Size, value_of
 from unifops.symbolic import Graph, Symbol
 
 OPSET, IR_VERSION = 21, 10  # those of ndonnx
-FUSED_DOMAIN = "com.microsoft"
 _RENAMED = {
     "subtract": "Sub",
     "multiply": "Mul",
@@ -165,3 +164,8 @@ class OnnxGraph(Graph):
     def branch(self, condition: Symbol, *branches: Callable[[], Sequence[Symbol]]) -> list[str]:
         then, otherwise = (self._subgraph([], build) for build in branches)
         return self.nodes("If", len(then.output), condition, then_branch=then, else_branch=otherwise)
+
+    def custom(
+        self, domain: str, op: str, inputs: Sequence[Symbol | None], shapes: Sequence[Sequence[Any]], **attributes: Any
+    ) -> list[str]:
+        return self.nodes(op, len(shapes), *inputs, domain=domain, **attributes)

@@ -136,7 +136,7 @@ class Arrays:
         if not (self.forward_only and (self.readable or self.call.traced)):
             return careful()
         result = hopeful()
-        return self.framework.branch(self._finite(result), lambda: (result,), lambda: (careful(),))[0]
+        return self.framework.branch(self._finite(self.widen(result)), lambda: (result,), lambda: (careful(),))[0]
 
     def _finite(self, array: Array) -> Array:
         return self.xp.isfinite(self.xp.sum(array))

@@ -6,11 +6,15 @@ after token j up to token i. With D_i the product from the chunk's start:
     u_i   = beta_i (v_i - (k_i D_i) S - sum over j < i of (k_i D_ij . k_j) u_j)
     out_i = (q_i D_i) S + sum over j <= i of (q_i D_ij . k_j) u_j
 
-The first line is a triangular system. Decays are only ever multiplied, never divided or taken through logarithms,
-so zero, negative and tiny ones are all exact.
+The first line is a triangular system. Decays are only ever multiplied (or their logarithms added, if given so),
+never divided, so zero, negative and tiny ones are all exact.
 """
 
+import math
+import operator
 from functools import partial
+
+import numpy as np
 
 from unifops.arguments import Delta
 from unifops.plugin import Array
@@ -19,6 +23,7 @@ from unifops.reference.sequences import Chunks, Sequences, never_empty, typical_
 
 CHUNK = 64
 L2_EPSILON = 1e-6
+_LOG_OF_NOTHING = -1e30  # stands for -inf, which cannot be multiplied by zero
 
 
 def gated_delta(arrays: Arrays, args: Delta) -> tuple[Array, Array]:
@@ -32,15 +37,27 @@ def gated_delta(arrays: Arrays, args: Delta) -> tuple[Array, Array]:
         for_one = partial(_in_chunks, arrays, args, 1)
     else:  # only for exactly one token, so that a graph's branch needs no loop
         for_one, length = partial(_one_each, arrays, args), abs(length - 1) + 1
-    result: tuple[Array, Array] = arrays.framework.by_size(length, for_one, partial(_in_chunks, arrays, args, size))
-    return result
+    hopeful = arrays.call.traced and arrays.forward_only
+    out, state = arrays.framework.by_size(length, for_one, partial(_in_chunks, arrays, args, size, hopeful=hopeful))
+    if not hopeful or size == 1:
+        return out, state
+
+    def mended() -> Array:
+        careful, _ = _in_chunks(arrays, args, size if args.tokens.packed else 1)  # packed, every chunk keeps a state
+        return arrays.xp.where(arrays.xp.isfinite(arrays.widen(out)), out, careful)
+
+    return arrays.unless_spoilt(lambda: out, mended), state
 
 
 def _one_each(arrays: Arrays, args: Delta) -> tuple[Array, Array]:
     """For a time that is 1, even if its `Size` does not say so."""
-    q, k, v, beta, gate = (x if x is None else arrays.xp.reshape(x, (x.shape[0], 1, *x.shape[2:])) for x in args[:5])
-    known = args._replace(q=q, k=k, v=v, beta=beta, gate=gate, tokens=args.tokens._replace(time=1))
-    return _in_chunks(arrays, known, 1)
+    if args.tokens.time == 1:
+        return _in_chunks(arrays, args, 1)
+    q, k, v, beta, gate = (x if x is None else x[:, :1, ...] for x in args[:5])
+    order = args.tokens.order
+    tokens = args.tokens._replace(time=1, order=None if order is None else order[: args.tokens.batch])
+    out, state = _in_chunks(arrays, args._replace(q=q, k=k, v=v, beta=beta, gate=gate, tokens=tokens), 1)
+    return arrays.xp.broadcast_to(out, args.v.shape), state
 
 
 def initial_state(arrays: Arrays, args: Delta) -> Array:
@@ -52,7 +69,11 @@ def normalised(arrays: Arrays, x: Array) -> Array:
     return x / arrays.xp.sqrt(arrays.xp.sum(x * x, axis=-1, keepdims=True) + L2_EPSILON)
 
 
-def _in_chunks(arrays: Arrays, args: Delta, size: int) -> tuple[Array, Array]:
+def _in_chunks(arrays: Arrays, args: Delta, size: int, *, hopeful: bool = False) -> tuple[Array, Array]:
+    """`hopeful` suits a graph's runtime, which is quick at whole products and slow at the small steps that they save.
+
+    They multiply by zero what they should skip, so a token that overflows spoils the earlier outputs of its chunk.
+    """
     xp, tokens, state = arrays.xp, args.tokens, initial_state(arrays, args)
     (_, _, key_heads, key_dim), (_, _, heads, value_dim) = args.q.shape, args.v.shape
     sequences = Sequences(arrays, tokens)
@@ -65,21 +86,28 @@ def _in_chunks(arrays: Arrays, args: Delta, size: int) -> tuple[Array, Array]:
 
     # A padded token neither writes nor decays.
     q, k, v, beta = by_head(args.q), by_head(args.k), by_head(args.v), by_head(args.beta)
+    by_logs = hopeful and size > 1 and (args.gate is None or (args.gate_is_log and args.gate.ndim == 3))
     if args.gate is None:
-        decay = xp.ones_like(beta)
+        decay = xp.zeros_like(beta) if by_logs else xp.ones_like(beta)
+    elif by_logs:
+        decay = by_head(args.gate)
+        decay = xp.where(decay < _LOG_OF_NOTHING, _LOG_OF_NOTHING, decay)
     else:
         decay = xp.exp(by_head(args.gate)) if args.gate_is_log else by_head(args.gate, 1.0)
     if args.qk_l2norm:
         q, k = normalised(arrays, q), normalised(arrays, k)
     q = q * args.scale
+    interactions = _interactions_by_logs if by_logs else _interactions
+    inverse = _inverse_by_masks if hopeful else _unit_lower_inverse
+    product = operator.matmul if hopeful else partial(_causal_product, arrays)
 
     def advance(state: Array, q: Array, k: Array, v: Array, beta: Array, decay: Array) -> tuple[Array, tuple[Array]]:
         if size == 1:
             return _one_token(arrays, state, q, k, v, beta, decay)
-        overlaps, reads, since_start, until_end = _interactions(arrays, q, k, decay)
+        overlaps, reads, since_start, until_end = interactions(arrays, q, k, decay)
         residuals = beta * (v - (k * since_start) @ state)
-        writes = _causal_product(arrays, _unit_lower_inverse(arrays, beta * overlaps), residuals)
-        out = (q * since_start) @ state + _causal_product(arrays, reads, writes)
+        writes = product(inverse(arrays, beta * overlaps), residuals)
+        out = (q * since_start) @ state + product(reads, writes)
         return since_start[..., -1:, :].mT * state + (k * until_end).mT @ writes, (out,)
 
     initial = xp.reshape(state, (tokens.sequences, key_heads, heads // key_heads, key_dim, value_dim))
@@ -124,6 +152,16 @@ def _interactions(arrays: Arrays, q: Array, k: Array, decay: Array) -> tuple[Arr
     return xp.tril(k @ k.mT) * decays, xp.tril(q @ k.mT) * decays, since_start, until_end
 
 
+def _interactions_by_logs(arrays: Arrays, q: Array, k: Array, logs: Array) -> tuple[Array, Array, Array, Array]:
+    """`_interactions` for the finite logarithms of one decay per head. Each D_ij has a sum of its own."""
+    xp, size = arrays.xp, logs.shape[-2]
+    lower, after = (arrays.widen(arrays.here(np.tri(size, k=k, dtype=np.float32))) for k in (0, -1))
+    spans = lower * logs.mT
+    decays = xp.exp(spans @ after) * lower
+    since_start = xp.exp(xp.sum(spans, axis=-1, keepdims=True))
+    return (k @ k.mT) * decays, (q @ k.mT) * decays, since_start, decays[..., -1:, :].mT
+
+
 def _decayed_products(arrays: Arrays, left: Array, right: Array, decay: Array) -> tuple[Array, Array, Array]:
     """The lower triangle `left_i D_ij . right_j`, built by doubling the size of its diagonal blocks.
 
@@ -158,6 +196,22 @@ def _unit_lower_inverse(arrays: Arrays, matrix: Array) -> Array:
         corner = _causal_product(arrays, inverse[..., 1::2, :, :], corner @ inverse[..., ::2, :, :])
         inverse = _join_blocks(arrays, inverse, -corner)
     return inverse[..., 0, :, :]
+
+
+def _inverse_by_masks(arrays: Arrays, matrix: Array) -> Array:
+    """`_unit_lower_inverse`, with all the blocks of a size held in one matrix."""
+    xp, size = arrays.xp, matrix.shape[-1]
+    rows, columns = np.indices((size, size))
+
+    def corners(span: int) -> Array:
+        chosen = (rows > columns) & ((rows ^ columns) // span == 1)
+        return flat * arrays.widen(arrays.here(chosen.astype(np.float32)))
+
+    flat = xp.reshape(matrix, (math.prod(matrix.shape[:-2]), size, size))
+    inverse = arrays.widen(arrays.here(np.eye(size, dtype=np.float32))) - corners(1)
+    for level in range(1, size.bit_length() - 1):
+        inverse = inverse - inverse @ (corners(1 << level) @ inverse)
+    return xp.reshape(inverse, matrix.shape)
 
 
 def _halves(arrays: Arrays, x: Array, span: int) -> tuple[Array, Array]:

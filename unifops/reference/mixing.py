@@ -9,8 +9,8 @@ import numpy as np
 from unifops.arguments import Scoring
 from unifops.plugin import Array
 from unifops.reference.arrays import Arrays, take
-from unifops.reference.sequences import Chunks, Sequences, never_empty, typical_length
-from unifops.sizes import larger, smaller
+from unifops.reference.sequences import Chunks, Sequences, never_empty
+from unifops.sizes import smaller
 
 QUERY_BLOCK = 128
 _BLOCKS_WORTH_KEEPING = 4  # past this, the backward pass computes the scores again instead of storing them
@@ -56,7 +56,7 @@ def _in_blocks(
     queries: Sequences, q: Array, ranks: Array, keys: Keys, scoring: Scoring, attn_mask: Array | None
 ) -> Array:
     arrays, tokens, xp, count = queries.arrays, queries.tokens, queries.arrays.xp, keys.v.shape[2]
-    chunks = Chunks(queries, larger(smaller(typical_length(tokens), QUERY_BLOCK), 1))
+    chunks = Chunks(queries, QUERY_BLOCK, at_most=True)
 
     def block(keys: Keys, q: Array, ranks: Array, allowed: Array | None = None) -> Array:
         if scoring.window is not None and allowed is None:

@@ -26,7 +26,7 @@ def power_of_two(framework: Framework, exponents: Array) -> Array:
 def decode_scales(framework: Framework, scales: Array, count: int) -> Array:
     """Floats, E8M0 bytes or packed UE8M0, as float32 with `count` along the last axis."""
     xp, dtype = framework.xp, framework.dtype_names[scales.dtype]
-    if dtype in FLOATS:
+    if dtype in FLOATS or (dtype == "float8_e8m0fnu" and not framework.reinterprets):
         return cast(xp, scales, xp.float32)
     if dtype != "int32":
         return _from_fields(framework, as_bytes(framework, scales))

@@ -6,7 +6,7 @@ from unifops.checks import on_host
 from unifops.padding import Tokens
 from unifops.plugin import Array
 from unifops.reference.arrays import Arrays, aligned, pad, take
-from unifops.sizes import larger
+from unifops.sizes import larger, smaller
 
 
 def never_empty(arrays: Arrays, x: Array) -> Array:
@@ -133,13 +133,18 @@ class Chunks:
 
     Arrays become `(chunks, rows, size, ...)`. Packed sequences form a single row in which each starts a new chunk.
     Then `owner` and `opens` give each chunk's sequence and whether it is that sequence's first, and `closing`
-    gives each sequence's last chunk.
+    gives each sequence's last chunk. With `at_most`, chunks are smaller where the typical sequence is shorter.
     """
 
-    def __init__(self, sequences: Sequences, size: int) -> None:
+    def __init__(self, sequences: Sequences, size: int, *, at_most: bool = False) -> None:
         arrays, tokens = sequences.arrays, sequences.tokens
-        xp, self.sequences, self.size = arrays.xp, sequences, size
-        self.count = larger(1, -(-tokens.time // self.size))
+        xp, self.sequences = arrays.xp, sequences
+        self.size = larger(smaller(typical_length(tokens), size), 1) if at_most else size
+        self.count = larger(1, -(-tokens.time // size))
+        if tokens.packed and at_most:
+            # The second bound changes nothing, but a runtime that plans memory ahead cannot derive it from the first.
+            count = larger(1, -(-tokens.time // self.size))
+            self.count = count if on_host(tokens.starts) else smaller(count, self.count + 2 * tokens.sequences)
         if tokens.packed:
             filled = int(np.count_nonzero(tokens.counts())) if on_host(tokens.starts) else tokens.sequences
             self.count += larger(filled - 1, 0)

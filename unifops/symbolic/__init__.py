@@ -4,7 +4,7 @@ The reference computes with shapes, and frameworks that build such graphs give N
 wrap each argument in a `Symbol`, whose shape holds `Size`s, and supply just the few operations of a `Graph`.
 """
 
-from unifops.symbolic.framework import Symbolic, map_leaves
+from unifops.symbolic.framework import Reading, Symbolic, map_leaves
 from unifops.symbolic.symbol import Graph, Symbol
 
-__all__ = ["Graph", "Symbol", "Symbolic", "map_leaves"]
+__all__ = ["Graph", "Reading", "Symbol", "Symbolic", "map_leaves"]

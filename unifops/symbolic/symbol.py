@@ -29,6 +29,9 @@ class Graph(ABC):
     @abstractmethod
     def size(self, x: "Symbol", axis: int) -> Any: ...
 
+    def require_equal(self, a: Any, b: Any) -> None:  # noqa: B027
+        """Told of two ints or `Size`s that a call needs to be equal."""
+
     @abstractmethod
     def apply(self, function: str, *operands: "Symbol") -> Any:
         """`matmul`, or the array API's elementwise function of this name."""
@@ -81,6 +84,17 @@ class Graph(ABC):
     @abstractmethod
     def branch(self, condition: "Symbol", *branches: Callable[[], Sequence["Symbol"]]) -> Sequence[Any]:
         """The results of the first of two branches if the condition holds, and else of the second."""
+
+    def custom(
+        self,
+        domain: str,
+        op: str,
+        inputs: Sequence["Symbol | None"],
+        shapes: Sequence[Sequence[Any]],
+        **attributes: Any,
+    ) -> Sequence[Any]:
+        """A node of one runtime's own, for a graph that becomes ONNX. Its results have the first input's dtype."""
+        raise NotImplementedError
 
 
 def broadcast_shapes(*shapes: Sequence[Any]) -> tuple[Any, ...]:
