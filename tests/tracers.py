@@ -4,9 +4,12 @@ import jax
 import mlx.core as mx
 import ndonnx
 import paddle
+import torch
+from torch.export import Dim
 
 import unifops
 import unifops_onnx
+import unifops_torch
 from unifops.symbolic import map_leaves
 from unifops_conformance.trial import Trial
 
@@ -42,10 +45,62 @@ def as_static_program(function, arrays, shapes):
     return paddle.jit.to_static(program, input_spec=[specs], full_graph=True)(arrays)
 
 
+class Calling(torch.nn.Module):
+    def __init__(self, function):
+        super().__init__()
+        self.function = function
+
+    def forward(self, arrays):
+        return self.function(*arrays)
+
+
+def exported(function, arrays, shapes):
+    """torch fixes an axis whose example has fewer than two elements."""
+
+    def free(size, example):
+        return Dim.AUTO(max=2 * example + 3) if size is None and example > 1 else Dim.STATIC
+
+    dims = [[*map(free, shape, each.shape)] for shape, each in zip(shapes, arrays, strict=True)]
+    return torch.export.export(Calling(function), (arrays,), dynamic_shapes=(dims,))
+
+
+def as_exported_program(function, arrays, shapes):
+    arrays = [each.clone() for each in arrays]  # export takes a tensor that is given twice to be one input
+    return exported(function, arrays, shapes).module()(arrays)
+
+
+def as_exported_onnx(function, arrays, shapes):
+    arrays = [each.clone() for each in arrays]
+    dims = [[Dim.AUTO if size is None else Dim.STATIC for size in shape] for shape in shapes]
+    return torch.onnx.export(Calling(function).eval(), (arrays,), dynamic_shapes=(dims,), verbose=False)(arrays)
+
+
+def in_executorch(function, arrays, shapes):
+    arrays = [each.clone(memory_format=torch.contiguous_format) for each in arrays]
+    program = exported(function, arrays, shapes)
+    results = loaded(unifops_torch.to_executorch(program))(*arrays)
+    dtypes = [each.meta["val"].dtype for each in program.graph.output_node().args[0]]
+    return [each.view(dtype) for each, dtype in zip(results, dtypes, strict=True)]
+
+
+def loaded(lowered):
+    """A function of a lowered program's inputs, which gives its outputs in a flat list."""
+    from executorch.runtime import Runtime
+
+    program = Runtime.get().load_program(lowered.buffer)
+    method = program.load_method("forward")
+
+    def run(*inputs, keep_alive=program):
+        leaves = torch.utils._pytree.tree_leaves(inputs)
+        return method.execute([x.view(torch.uint8) if "float8" in str(getattr(x, "dtype", "")) else x for x in leaves])
+
+    return run
+
+
 TRACERS = {"jax": under_jit, "mlx": under_compile, "onnx": as_onnx_model, "paddle": as_static_program}
 
 
-def traced(op, framework):
+def traced(op, framework, tracer=None):
     def call(**arguments):
         arrays, shapes, form = [], [], []
 
@@ -63,15 +118,15 @@ def traced(op, framework):
             form[:] = [map_leaves(lambda leaf: None if leaf is None else outputs.append(leaf) or ..., result)]
             return outputs
 
-        results = iter(TRACERS[framework.name](function, arrays, shapes))
+        results = iter((tracer or TRACERS[framework.name])(function, arrays, shapes))
         return map_leaves(lambda leaf: None if leaf is None else next(results), form[0])
 
     return call
 
 
-def run_traced(monkeypatch, checks):
+def run_traced(monkeypatch, checks, tracer=None):
     """Conformance results with each op traced. Values cannot be refused there, so cases do not ask for that."""
     monkeypatch.setattr(Trial, "expect_refusal", lambda *args, **kwargs: None)
     for op in (*unifops.OPS, "pack_ue8m0", "unpack_ue8m0"):
-        monkeypatch.setattr(unifops, op, traced(getattr(unifops, op), checks[0].subject.framework))
+        monkeypatch.setattr(unifops, op, traced(getattr(unifops, op), checks[0].subject.framework, tracer))
     return [check.run() for check in checks]

@@ -21,6 +21,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--device", default="cpu", metavar="NAME", help="a GPU to time the Triton kernels on, such as cuda or cuda:1")
     add("--graph", action="store_true", help="on a GPU, capture each call in a CUDA graph and time its replays")
     add("--ggml", type=Path, metavar="FOLDER", help="add llama.cpp as a peer, from the folder with its libggml-cpu")
+    add("--executorch", action="store_true", help="also lower the delta rule to ExecuTorch, beside its own operator")
     add("--threads", type=count, metavar="N", help="for every contender (all cores)")
     add("--rounds", type=count, metavar="N", help="turns per contender (7, or 3 in a sweep)")
 

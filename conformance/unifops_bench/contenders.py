@@ -32,6 +32,7 @@ class Settings(NamedTuple):
     ggml: Path | None = None
     device: str = "cpu"
     graph: bool = False
+    executorch: bool = False
 
 
 class Contender(NamedTuple):

@@ -79,7 +79,7 @@ def libraries(settings: Settings) -> list[str]:
     if settings.device != "cpu":
         return [*settings.frameworks, *filter(find_spec, GPU_PEERS)]
     transformers = ["transformers"] if "torch" in settings.frameworks and find_spec("transformers") else []
-    return [*settings.frameworks, *transformers, *(["ggml"] if settings.ggml else [])]
+    return [*settings.frameworks, *transformers, *(name for name in ("ggml", "executorch") if getattr(settings, name))]
 
 
 def _standard(work: Workload) -> str:

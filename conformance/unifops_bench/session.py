@@ -69,7 +69,7 @@ def _settings(arguments: Namespace) -> Settings:
     if (device := arguments.device) == "cpu":
         if arguments.graph:
             raise ValueError("--graph needs a GPU, such as --device cuda")
-        return settings
+        return settings._replace(executorch=arguments.executorch)
     if device.partition(":")[0] != "cuda":
         raise ValueError(f"--device must be cpu, cuda or cuda:N, got {device!r}")
     if "torch" not in frameworks or (arguments.framework and len(frameworks) > 1) or arguments.ggml:
