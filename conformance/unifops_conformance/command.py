@@ -6,8 +6,6 @@ from collections import Counter
 from contextlib import closing, suppress
 from typing import TYPE_CHECKING
 
-from unifops.options import at_least, names, writable
-
 from .filters import add_filters, chosen_filters
 
 if TYPE_CHECKING:
@@ -19,10 +17,12 @@ _EXPORTS = {"json": "every result", "junit": "every result as JUnit XML", "markd
 
 
 def _choices(text: str) -> tuple[int, ...]:
-    return tuple(map(int, names(text)))
+    return tuple(map(int, text.split(",")))
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    from unifops.options import at_least, names, writable
+
     add_filters(parser)
     add = parser.add_argument
     listed = {"type": names, "action": "extend", "default": [], "metavar": "NAMES"}
@@ -47,6 +47,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> int:
     """Return 0 if something passed and nothing failed, 2 if a filter matched nothing, 130 if interrupted, or else 1."""
     # Imported late: every `unifops` command loads this module to build its help.
+    from unifops.registry import entry_points
+
     from . import discovery, exports, runner
     from .report import Report
     from .trial import Effort
@@ -54,7 +56,10 @@ def run(arguments: argparse.Namespace) -> int:
     filters = chosen_filters(arguments)
     examples = arguments.examples or (_DEEP_EXAMPLES if arguments.deep else Effort.examples)
     effort, device = Effort(examples, arguments.seed, arguments.choices), arguments.device
-    frameworks, missing = ({}, {}) if arguments.subject else discovery.installed(filters.get("framework", ()))
+    wanted = list(filters.get("framework", ()))
+    if wanted:  # a required plugin is loaded too, to learn what ails it
+        wanted += (name for name in arguments.require if name in entry_points("frameworks"))
+    frameworks, missing = ({}, {}) if arguments.subject else discovery.installed(wanted)
     bound, unable = runner.bindings(frameworks.values(), device)
     try:
         adapters = [(each.on(device), at) for at in arguments.subject or () for each in discovery.subjects_at(at)]

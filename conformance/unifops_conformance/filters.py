@@ -5,8 +5,6 @@ from collections.abc import Iterable, Mapping, Sequence
 from fnmatch import fnmatchcase
 from typing import Protocol, TypeVar
 
-from unifops.options import names
-
 Filters = Mapping[str, Sequence[str]]
 
 _MOST_LISTED = 20
@@ -28,6 +26,8 @@ Item = TypeVar("Item", bound=Labelled)
 
 
 def add_filters(parser: argparse.ArgumentParser, labels: Iterable[str] = _EXAMPLES) -> None:
+    from unifops.options import names  # late, like all of unifops here, which loads NumPy
+
     for label in labels:
         advice = f"only these, such as {_EXAMPLES[label]}"
         parser.add_argument(f"--{label}", type=names, action="extend", metavar="NAMES", help=advice)
