@@ -140,6 +140,7 @@ CASES = EVERY_OP | {
         partial(attention, "one row", time=700, heads=(1, 1), window=150, dims=(64, 112)),
         partial(attention, "holes", time=400, window=1),
         partial(rope_attention, "holes", window=70, rope=unifops.Rope(20, interleaved=True)),
+        partial(rope_attention, "one row", time=400, heads=(2, 1), dims=(80, 16), rope=unifops.Rope(80)),
         partial(rope_attention, "lengths", causal=False, rope=None),
         partial(tabled),
         partial(tabled, time=0),

@@ -114,23 +114,25 @@ def attend(worker: Worker, flow: Flow) -> None:
     flush_subnormals()
     (_, _, heads, dim), value_dim, sequences = flow.inputs.k.shape, flow.inputs.v.shape[3], flow.queries.sequences
     block_starts, span_starts = integers(scratch(worker, 2 * sequences)), integers(scratch(worker, 2 * sequences))
+    held_starts, size = integers(scratch(worker, 2 * sequences)), _held_size(dim, value_dim)
     most, work, heaviest, window = 0, 0.0, 1.0, flow.rules.window
     for number in range(sequences):
         head = _head(flow, number * heads)
         block_starts[number + 1] = block_starts[number] + heads * ceil_div(head.rows, ROWS)
         span_starts[number + 1] = span_starts[number] + heads * ceil_div(head.keys.count, _SPAN)
+        held_starts[number + 1] = held_starts[number] + heads * ceil_to(head.keys.count * size, LANES)
         load = float(head.rows) * min(head.keys.count, window or head.keys.count)
         most, work, heaviest = max(most, head.keys.count), work + heads * load, max(heaviest, load)
     share = work / thread_count(worker)
     apart = share * _APART_COST < heaviest * math.ceil(share / heaviest) and thread_count(worker) > 1
 
-    size, tallied = 2 * (pitch_for(dim) + pitch_for(value_dim)) + 1, block_starts[sequences] * 4 * ROWS
-    shared = shared_scratch(worker, tallied + span_starts[sequences] * _SPAN * size * apart)
+    tallied = block_starts[sequences] * 4 * ROWS
+    shared = shared_scratch(worker, tallied + held_starts[sequences] * apart)
     seen = min(most, window + ROWS) if window else most
     block = new_block(worker, dim, value_dim, seen, flow.rules.softcap, given(flow.rules.mask))
     spare = scratch(worker, max(dim, value_dim, 4 * ROWS))
     space = Space(block, new_turn(worker, flow.angles), spare, Matrix(shared, 4 * ROWS), block_starts)
-    own = scratch(worker, 0 if apart else ceil_to(most, LANES) * size)
+    own = scratch(worker, 0 if apart else most * size)
 
     for task in tasks(worker, 0 if apart else sequences * heads):
         head = _head(flow, task)
@@ -145,8 +147,8 @@ def attend(worker: Worker, flow: Flow) -> None:
             number = bisect(starts, sequences, task)
             parts = (starts[number + 1] - starts[number]) // heads
             head, part = _head(flow, number * heads + (task - starts[number]) // parts), (task - starts[number]) % parts
-            before = span_starts[number] + head.number * ceil_div(head.keys.count, _SPAN)
-            held = _held_at(shared + (tallied + before * _SPAN * size), head, block)
+            before = held_starts[number] + head.number * ceil_to(head.keys.count * size, LANES)
+            held = _held_at(shared + (tallied + before), head, block)
             first, last = part * _SPAN, min((part + 1) * _SPAN, head.keys.count)
             if phase == 0:
                 _stage_keys(space, flow, head, held, first, last)
@@ -179,10 +181,21 @@ def _head(flow: Flow, index: int) -> Head:
     return Head(queries, fresh, keys, cached, index % heads, group, queries.count * group)
 
 
+def _held_pitches(dim: int, value_dim: int) -> tuple[int, ...]:
+    """`rotate` writes back up to a vector past a key, which must not be the start of another thread's."""
+    return (pitch_for(dim + LANES), pitch_for(value_dim)) * 2
+
+
+@primitive
+def _held_size(dim: int, value_dim: int) -> int:
+    """Floats per key."""
+    return sum(_held_pitches(dim, value_dim)) + 1
+
+
 @primitive
 def _held_at(start: Floats, head: Head, block: Block) -> Held:
     matrices = []
-    for pitch in (block.q.pitch, block.d_out.pitch) * 2:
+    for pitch in _held_pitches(block.dim, block.value_dim):
         matrices.append(Matrix(start, pitch))
         start = start + head.keys.count * pitch
     return Held._make((*matrices, start))
