@@ -30,7 +30,7 @@ def every_op(x, weight, lengths):
     q, k, v = mixed.unflatten(2, (6, 8)).split(2, dim=2)
     out, state = unifops.gated_delta(q, k, v, beta=q[..., 0].sigmoid(), qk_l2norm=True, lengths=lengths)
     attended, cache = unifops.rope_attention(q, k, v, YARN, lengths=lengths)
-    codes, scales = unifops.fp8_quantize(weight.T.detach(), block=(1, 16))
+    codes, scales = unifops.fp8_quantize(weight.T, block=(1, 16))
     return (
         *(out, state, conv_state, attended, cache.lengths, cache.keys[0]),
         unifops.apply_rope(q, unifops.Rope(q.shape[3], 100.0)),

@@ -73,8 +73,8 @@ class _Operator:
         ctx.set_materialize_grads(False)
         ctx.save_for_backward(*(each if isinstance(each, Tensor) else None for each in inputs))
         ctx.scalars = [None if isinstance(each, Tensor) else each for each in inputs]
-        if self.stage.op == "fp8_quantize":
-            ctx.mark_non_differentiable(output[0])
+        if self.stage.op == "fp8_quantize":  # only scales that were given pass through
+            ctx.mark_non_differentiable(*output[: 2 if inputs[self._paths.index("scales")] is None else 1])
 
     def _pull_back(self, ctx: Any, cotangents: list[Tensor | None]) -> tuple[Tensor | None, ...]:
         values = [scalar if each is None else each for each, scalar in zip(ctx.saved_tensors, ctx.scalars, strict=True)]
