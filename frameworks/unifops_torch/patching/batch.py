@@ -83,7 +83,7 @@ def _read(config: Any, given: dict[str, Any], cache: Any, rows: int, time: int) 
     elif isinstance(mask, Tensor) and mask.ndim == 2 and past is None:
         seen = mask.bool()
         real = seen[:, _places(mask, cache, time).clamp(max=mask.shape[1] - 1)].expand(rows, time)
-    elif isinstance(mask, Tensor) and mask.ndim == 2:
+    elif isinstance(mask, Tensor) and mask.ndim == 2 and past is not None:
         mask = mask[:, : past + time].bool()  # it may be as long as a static cache
         plain = mask.shape == (rows, past + time)
         if _may_have(~mask):
