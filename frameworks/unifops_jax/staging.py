@@ -6,6 +6,7 @@ tangent for every purpose but one: its transpose is the backward kernel.
 
 from collections.abc import Callable, Sequence
 from functools import partial
+from operator import attrgetter
 from typing import Any
 
 import jax
@@ -16,17 +17,11 @@ from jax.interpreters import ad, batching, mlir
 
 from unifops.gradients import RARE, derivative
 from unifops.plugin import Call
+from unifops.results import DONATED
 from unifops_jax import callbacks
 from unifops_jax.records import Skeleton, split
 
 Places = tuple[int, ...]
-
-
-def _donated(arguments: Any) -> list[Any]:
-    """The arrays that results 1, 2 and so on may overwrite."""
-    if not getattr(arguments, "donate", False):
-        return []
-    return [arguments.state] if hasattr(arguments, "state") else [arguments.past.keys, arguments.past.values]
 
 
 @partial(jax.custom_jvp, nondiff_argnums=(0, 1))
@@ -127,5 +122,6 @@ def _second_derivative(skeleton: Skeleton, moving: Places, primals: Any, tangent
 def staged(call: Call, arguments: Any) -> Any:
     skeleton, arrays = split(call, arguments)
     places = {id(array): at for at, array in enumerate(arrays)}
-    donated = tuple(places[id(each)] for each in _donated(arguments) if each is not None)
+    states = [attrgetter(path)(arguments) for path in DONATED.get(call.op, ())]
+    donated = tuple(places[id(each)] for each in states if each is not None and arguments.donate)
     return _kernel(skeleton, donated if len(set(donated)) == len(donated) else (), *arrays)
