@@ -123,7 +123,9 @@ def gated_delta(call: Call, args: Delta) -> tuple[Array, Array]:
         _launch(call, plan, "delta_steps.step", grid, inputs, state, out, final, tokens.batch)
     else:
         chunks = _prepared(call, inputs, tile_count(tokens, plan.chunk) * plan.heads, plan)
-        _launch(call, plan, "delta_sweeps.forward", grid, inputs, chunks, state, out, final, tokens.batch)
+        spoiled = empty(call, grid, "int32")
+        _launch(call, plan, "delta_sweeps.forward", grid, inputs, chunks, state, out, final, spoiled)
+        _launch(call, plan, "delta_steps.finish", grid, inputs, state, out, final, spoiled, tokens.batch)
     return out, final
 
 
@@ -230,9 +232,9 @@ def _chunk_plan(call: Call, args: Delta) -> Plan:
     """The largest tiles that do not spill. Either size gives 32 heads of 128 about 4 warps per multiprocessor."""
     channels, target = power_of_two(args.k.shape[3], 16), gpu(call)
     whole_keys = call.dtype == "bfloat16" and not _per_channel(args)
-    keeps_keys = whole_keys and target.capability == 90  # only Hopper multiplies straight from shared memory
+    keeps_keys = target.capability == 90 and not _per_channel(args)  # only Hopper multiplies from shared memory
     chunk = 64 if keeps_keys else 32
-    columns = min(power_of_two(args.v.shape[3], 16), 32 if channels <= 2 * chunk else 16)
+    columns = min(power_of_two(args.v.shape[3], 16), 32 if channels <= (128 if keeps_keys else 32) else 16)
     plan = _plan(args, channels, columns)._replace(
         chunk=chunk,
         levels=chunk.bit_length() - 1,
@@ -248,10 +250,10 @@ def _chunk_plan(call: Call, args: Delta) -> Plan:
 
 def _chunks_ahead(plan: Plan, target: GPU) -> int:
     """How many a sweep has shared memory to fetch early. Small chunks leave half of it for a second program."""
+    pieces = 1 if plan.whole_keys else plan.pieces
     if plan.keeps_keys:
-        return 2 if plan.channels <= 128 else 1
-    if plan.pieces == _ALL_PIECES and plan.channels > 64:  # there are no registers left to do it with
+        return 256 // max(pieces * plan.channels, 128)
+    if pieces == _ALL_PIECES and plan.channels > 64:  # there are no registers left to do it with
         return 0
-    pieces = 3 if plan.whole_keys else 2 * plan.pieces + _ALL_PIECES
-    bytes_per_token = 2 * pieces * plan.channels + 4 * (2 * plan.chunk + plan.columns)
-    return min(target.shared_memory // 2 // (plan.chunk * bytes_per_token), 2)
+    key_bytes = 2 * (2 * pieces + (_ALL_PIECES if plan.per_channel else pieces)) * plan.channels
+    return min(target.shared_memory // 2 // (plan.chunk * (key_bytes + 4 * (2 * plan.chunk + plan.columns))), 2)

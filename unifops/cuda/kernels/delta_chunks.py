@@ -28,7 +28,7 @@ from unifops.cuda.kernels.delta_products import (
     product,
     second_half,
 )
-from unifops.cuda.kernels.delta_scratch import factors_at, key_lines, square_at
+from unifops.cuda.kernels.delta_scratch import BETAS, factors_at, factors_of, key_lines, square_at
 from unifops.cuda.kernels.delta_tokens import (
     chunk_at,
     key_places,
@@ -142,9 +142,17 @@ def prepare(inputs, chunks, plan: tl.constexpr):
         until = tl.sum(tl.where(i == plan.chunk - 1, between, 0), 0)[:, None]
         tl.store(at(chunks.decays, slot, 0 * i), since, i == plan.chunk - 1)
         between *= tl.trans(key_norms)
-    betas = load_betas(inputs, rows)
-    factors = betas, key_norms, query_norms, key_norms * since, query_norms * since, key_norms * until
+    factors = (
+        load_betas(inputs, rows),
+        key_norms,
+        query_norms,
+        key_norms * since,
+        query_norms * since,
+        key_norms * until,
+    )
     for line in tl.static_range(len(factors)):
         tl.store(factors_at(chunks.factors, slot, line, plan), factors[line])
     _store_square(chunks.reads, chunks.reads_back, slot, reads * between * query_norms, plan)
+    tl.debug_barrier()
+    betas = factors_of(chunks, slot, BETAS, plan)  # Triton repeats a small load in each layout, and this one is cheap
     _store_square(chunks.solved, chunks.solved_back, slot, _solve(overlaps * between * key_norms, betas, plan), plan)

@@ -19,11 +19,11 @@ from unifops.cuda.kernels.delta_tokens import (
     token_at,
     value_places,
 )
-from unifops.cuda.kernels.language import helper, load, store
+from unifops.cuda.kernels.language import at, helper, load, store
 
 
 @helper
-def take_steps(inputs, head, columns, initial, out, final, plan: tl.constexpr):
+def _take_steps(inputs, head, columns, initial, out, final, plan: tl.constexpr):
     """Tokens are loaded as vectors: a loaded column would impose its layout on the state, with sums across lanes."""
     channels = tl.arange(0, plan.channels)
     state = load_state(initial, head, channels, columns, plan)
@@ -47,5 +47,14 @@ def take_steps(inputs, head, columns, initial, out, final, plan: tl.constexpr):
 def step(inputs, initial, out, final, batch, plan: tl.constexpr):
     head, columns = own_columns(inputs.tokens, plan)
     if (head.length > 0) | (not plan.in_place):
-        take_steps(inputs, head, columns, initial, out, final, plan)
+        _take_steps(inputs, head, columns, initial, out, final, plan)
+    clear_padding(out, head, batch, columns, plan)
+
+
+@triton.jit(do_not_specialize=["batch"])
+def finish(inputs, initial, out, final, spoiled, batch, plan: tl.constexpr):
+    """Follows a forward sweep, on its grid, with what it has no registers for."""
+    head, columns = own_columns(inputs.tokens, plan)
+    if tl.load(at(spoiled, tl.program_id(0))) != 0:
+        _take_steps(inputs, head, columns, initial, out, final, plan)
     clear_padding(out, head, batch, columns, plan)

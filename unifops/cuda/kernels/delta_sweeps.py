@@ -5,7 +5,8 @@ goes, so that the forward pass never stores a chunk's state. It takes them a ban
 the registers that a product's pieces need.
 
 In a matrix product an overflow reaches earlier tokens too, as zero times infinity. It always reaches the final
-state as well, so a program that ends on a state that is not finite does its work again, a token at a time.
+state as well, so a program that ends on a state that is not finite stores none, and `delta_steps.finish`
+does its work again.
 """
 
 import triton
@@ -23,7 +24,6 @@ from unifops.cuda.kernels.delta_scratch import (
     state_at,
     value_lines,
 )
-from unifops.cuda.kernels.delta_steps import take_steps
 from unifops.cuda.kernels.delta_tokens import (
     chunk_at,
     clear_padding,
@@ -85,6 +85,14 @@ def _keys(given, prepared, chunk, band, count: tl.constexpr, plan: tl.constexpr,
 
 
 @helper
+def _transposed(pieces):
+    flipped = ()
+    for index in tl.static_range(len(pieces)):
+        flipped += (tl.trans(pieces[index]),)
+    return flipped
+
+
+@helper
 def _decayed(state, added, chunks, slot, band, plan: tl.constexpr):
     """An explicit fma, or the compiler would leave the sum to the tensor cores, whose truncations would pile up."""
     channels = _band(band, plan)[:, None] if plan.per_channel else 0
@@ -119,7 +127,7 @@ def _sweep(inputs, chunks, head, columns, initial, out, trail, plan: tl.constexp
         writes *= factors_of(chunks, slot, WRITE, plan)
         for band in tl.static_range(len(state)):
             if plan.keeps_keys:
-                writers = (tl.trans(keys[band][0]),)
+                writers = _transposed(keys[band])
             else:
                 writers = _keys(inputs.k, chunks.writers, chunk, band, ALL_PIECES, plan, across=True)
             advanced += (_decayed(state, times(writers, writes, ALL_PIECES), chunks, slot, band, plan),)
@@ -127,19 +135,18 @@ def _sweep(inputs, chunks, head, columns, initial, out, trail, plan: tl.constexp
     return state
 
 
-@triton.jit(do_not_specialize=["batch"])
-def forward(inputs, chunks, initial, out, final, batch, plan: tl.constexpr):
+@triton.jit
+def forward(inputs, chunks, initial, out, final, spoiled, plan: tl.constexpr):
     head, columns = own_columns(inputs.tokens, plan)
+    zero_if_finite = 0.0
     if (head.length > 0) | (not plan.in_place):
-        state, zero_if_finite = _sweep(inputs, chunks, head, columns, initial, out, None, plan), 0.0
+        state = _sweep(inputs, chunks, head, columns, initial, out, None, plan)
         for band in tl.static_range(len(state)):
             zero_if_finite += tl.sum(state[band] * 0)
-        tl.debug_barrier()  # both branches may store where other threads have just loaded or stored
+        tl.debug_barrier()  # other threads may have been loading the same state
         if zero_if_finite == 0:
             _store_bands(final, state, head, columns, plan)
-        else:
-            take_steps(inputs, head, columns, initial, out, final, plan)
-    clear_padding(out, head, batch, columns, plan)
+    tl.store(at(spoiled, tl.program_id(0)), tl.where(zero_if_finite == 0, 0, 1))
 
 
 @triton.jit
@@ -175,7 +182,7 @@ def backward(inputs, chunks, d_out, d_final, trail, d_v, d_initial, batch, plan:
             readers = _keys(inputs.q, chunks.readers, chunk, band, plan.pieces, plan, across=True)
             added = times(readers, d_read, plan.pieces)
             if plan.keeps_keys:
-                recallers = (tl.trans(keys[band][0]),)
+                recallers = _transposed(keys[band])
             else:
                 recallers = _keys(inputs.k, chunks.recallers, chunk, band, plan.pieces, plan, across=True)
             added = times(recallers, d_recalled, plan.pieces, added)
