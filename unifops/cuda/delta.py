@@ -113,7 +113,7 @@ def gated_delta(call: Call, args: Delta) -> tuple[Array, Array]:
     tokens, state = args.tokens, args.state
     if not (tokens.time and tokens.sequences):
         return zeros(call, args.v.shape, call.dtype), unchanged(call, state, args.donate, _states(args), "float32")
-    plan = _chunk_plan(call, args) if _goes_in_chunks(args) else _step_plan(args)
+    plan = _for_sweeps(_chunk_plan(call, args)) if _goes_in_chunks(args) else _step_plan(args)
     if args.donate and (final := reclaimed(call, state, *args[:5])) is not None:
         state, plan = final, plan._replace(in_place=True)
     else:
@@ -136,15 +136,16 @@ def backward(call: Call, args: Delta, cotangents: tuple[Array | None, ...], want
     d_out = zeros(call, args.v.shape, call.dtype) if d_out is None else d_out
     plan, inputs, found = _chunk_plan(call, args), _inputs(call, args), _blank_gradients(call, args, wanted)
     slots, slabs = tile_count(tokens, plan.chunk) * plan.heads, plan.channels // plan.slab
-    scratch, grid = partial(_scratch, call, slots), _sweep_grid(tokens, plan)
+    scratch, sweep = partial(_scratch, call, slots), _for_sweeps(plan)
+    grid = _sweep_grid(tokens, sweep)
     states, lines = (plan.channels, plan.blocks * plan.columns), (plan.chunk, plan.blocks * plan.columns)
     trail = Trail(scratch(*states), scratch(*states), scratch(*lines), scratch(*lines))
     of_decays = scratch(slabs + 1, plan.chunk) if "gate" in wanted and not plan.per_channel else None
     shares = Shares(scratch(plan.chunk, plan.channels), scratch(plan.chunk, plan.channels), of_decays)
     chunks, d_gate = _prepared(call, inputs, slots, plan, both_ways=True), found.get("gate")
-    _launch(call, plan, "delta_sweeps.retrace", grid, inputs, chunks, args.state, trail)
+    _launch(call, sweep, "delta_sweeps.retrace", grid, inputs, chunks, args.state, trail)
     results = found["v"], found.get("state")
-    _launch(call, plan, "delta_sweeps.backward", grid, inputs, chunks, d_out, d_final, trail, *results, tokens.batch)
+    _launch(call, sweep, "delta_sweeps.backward", grid, inputs, chunks, d_out, d_final, trail, *results, tokens.batch)
     _launch(call, plan, "delta_gradients.of_pairs", (slots,), inputs, chunks, trail, d_out, found["beta"])
     if args.gate is not None and not plan.per_channel:
         _launch(call, plan, "delta_gradients.of_pair_decays", (slots,), inputs, chunks, shares.decays)
@@ -248,12 +249,16 @@ def _chunk_plan(call: Call, args: Delta) -> Plan:
     return plan._replace(stages=1 + _chunks_ahead(plan, target) * (1 if args.tokens.trailing else 2))
 
 
+def _for_sweeps(plan: Plan) -> Plan:
+    """A thread has room for 32 numbers of the state. Only a sweep can take 8 columns: it never sums over them."""
+    crowded = plan.channels * plan.columns > 32 * 2 * plan.chunk
+    return plan._replace(columns=plan.columns // 2, blocks=2 * plan.blocks) if crowded else plan
+
+
 def _chunks_ahead(plan: Plan, target: GPU) -> int:
     """How many a sweep has shared memory to fetch early. Small chunks leave half of it for a second program."""
     pieces = 1 if plan.whole_keys else plan.pieces
     if plan.keeps_keys:
-        return 256 // max(pieces * plan.channels, 128)
-    if pieces == _ALL_PIECES and plan.channels > 64:  # there are no registers left to do it with
-        return 0
+        return (256 if plan.whole_keys else 192) // max(pieces * plan.channels, 128)
     key_bytes = 2 * (2 * pieces + (_ALL_PIECES if plan.per_channel else pieces)) * plan.channels
     return min(target.shared_memory // 2 // (plan.chunk * (key_bytes + 4 * (2 * plan.chunk + plan.columns))), 2)
