@@ -42,12 +42,12 @@ def conv(batch, time, dtype=BF16, padded=None, trains=False):
     (partial(train, unifops.causal_conv1d) if trains else unifops.causal_conv1d)(x, weight, **options)
 
 
-def delta(batch, time, dtype=BF16, padded=None, trains=False, per_channel=False):
-    q, k, v = (blank(batch, time, heads, 128, dtype=dtype) for heads in (16, 16, 32))
-    gate, beta = blank(batch, time, 32, *[128] * per_channel, dtype=F32), blank(batch, time, 32, dtype=dtype)
+def delta(batch, time, dtype=BF16, padded=None, trains=False, per_channel=False, dim=128):
+    q, k, v = (blank(batch, time, heads, dim, dtype=dtype) for heads in (16, 16, 32))
+    gate, beta = blank(batch, time, 32, *[dim] * per_channel, dtype=F32), blank(batch, time, 32, dtype=dtype)
     options = {"beta": beta, "log_decay": gate, "qk_l2norm": True, **padding(padded, batch, time)}
     if time == 1:
-        options |= {"state": blank(batch, 32, 128, 128, dtype=F32), "donate": True}
+        options |= {"state": blank(batch, 32, dim, dim, dtype=F32), "donate": True}
     (partial(train, unifops.gated_delta) if trains else unifops.gated_delta)(q, k, v, **options)
 
 
@@ -125,6 +125,12 @@ OTHERS = {
     "delta/mask/float16": partial(delta, 4, 1000, F16, "mask"),
     "delta/float32": partial(delta, 1, 8192, F32, trains=True),
     "delta/per_channel": partial(delta, 1, 8192, trains=True, per_channel=True),
+    "delta/per_channel/float32": partial(delta, 1, 8192, F32, per_channel=True),
+    "delta/per_channel/256": partial(delta, 1, 8192, trains=True, per_channel=True, dim=256),
+    "delta/4": partial(delta, 1, 8192, trains=True, dim=4),
+    "delta/64/mask": partial(delta, 4, 1000, padded="mask", trains=True, dim=64),
+    "delta/256": partial(delta, 1, 8192, trains=True, dim=256),
+    "delta/256/decode": partial(delta, 8, 1, padded="lengths", dim=256),
     "delta/per_channel/decode": partial(delta, 8, 1, per_channel=True),
     "quantize/128x128": partial(quantize, (128, 128), pow2=True),
     "quantize/128x128/float32": partial(quantize, (128, 128), dtype=F32, format="e5m2"),

@@ -74,7 +74,7 @@ def _kernel(
 
 IMPLEMENTATIONS = (
     _kernel("causal_conv1d", conv.causal_conv1d, backward=conv.backward),
-    _kernel("gated_delta", delta.gated_delta, backward=delta.backward),
+    _kernel("gated_delta", delta.gated_delta, backward=delta.backward, declines=delta.declines),
     _kernel("fp8_quantize", fp8.quantize, backward=None),  # codes and scales have no gradient
     _kernel("fp8_dequantize", fp8.dequantize),
     _kernel("fp8_linear", linear.fp8_linear),

@@ -24,6 +24,7 @@ _MOST_STEPS, _MOST_PACKED_STEPS = 16, 4
 _MOST_CHANNELS = 256
 """A chunk of longer keys outgrows shared memory, so they always go a token at a time."""
 _STEP_TILE = 4096
+"""The elements of a state that a decode step's program holds."""
 _FACTORS, _ALL_PIECES = 6, 3
 
 
@@ -109,6 +110,11 @@ class Shares(NamedTuple):
     decays: View | None
 
 
+def declines(call: Call, args: Delta) -> str | None:
+    key_dim = args.k.shape[3]
+    return f"takes keys of up to {_STEP_TILE} channels, not {key_dim}" if key_dim > _STEP_TILE else None
+
+
 def gated_delta(call: Call, args: Delta) -> tuple[Array, Array]:
     tokens, state = args.tokens, args.state
     if not (tokens.time and tokens.sequences):
@@ -120,7 +126,7 @@ def gated_delta(call: Call, args: Delta) -> tuple[Array, Array]:
         final = empty(call, _states(args), "float32")
     inputs, out, grid = _inputs(call, args), empty(call, args.v.shape, call.dtype), _sweep_grid(tokens, plan)
     if plan.chunk == 1:
-        _launch(call, plan, "delta_steps.step", grid, inputs, state, out, final, tokens.batch)
+        launch(call, "delta_steps.step", grid, inputs, state, out, final, tokens.batch, plan=plan)
     else:
         chunks = _prepared(call, inputs, tile_count(tokens, plan.chunk) * plan.heads, plan)
         spoiled = empty(call, grid, "int32")
@@ -149,7 +155,8 @@ def backward(call: Call, args: Delta, cotangents: tuple[Array | None, ...], want
     _launch(call, plan, "delta_gradients.of_pairs", (slots,), inputs, chunks, trail, d_out, found["beta"])
     if args.gate is not None and not plan.per_channel:
         _launch(call, plan, "delta_gradients.of_pair_decays", (slots,), inputs, chunks, shares.decays)
-    launch(call, "delta_gradients.of_keys", (slots * slabs,), inputs, chunks, trail, d_out, shares, d_gate, plan=plan)
+    arguments = inputs, chunks, trail, d_out, shares, d_gate
+    launch(call, "delta_gradients.of_keys", (slots * slabs,), *arguments, plan=plan, num_warps=4)  # 2 would spill
     grid = slots // plan.group, plan.chunk // 16
     _launch(call, plan, "delta_gradients.add_shares", grid, inputs, shares, found["q"], found["k"], d_gate)
     return found
@@ -157,8 +164,8 @@ def backward(call: Call, args: Delta, cotangents: tuple[Array | None, ...], want
 
 def _launch(call: Call, plan: Plan, kernel: str, grid: tuple[int, ...], *arguments: object) -> None:
     """A warp's share of a product is 16 of a chunk's tokens, and more warps would only repeat the work."""
-    warps = 4 if plan.chunk == 1 else plan.chunk // 16
-    launch(call, kernel, grid, *arguments, plan=plan, num_warps=warps, maxnreg=255)  # or ptxas may choose to spill
+    most_registers = 255  # left to itself, ptxas may spill to fit more programs
+    launch(call, kernel, grid, *arguments, plan=plan, num_warps=plan.chunk // 16, maxnreg=most_registers)
 
 
 def _blank_gradients(call: Call, args: Delta, wanted: frozenset[str]) -> dict[str, Array]:

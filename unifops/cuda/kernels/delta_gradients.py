@@ -73,6 +73,7 @@ def of_pairs(inputs, chunks, trail, d_out, d_beta, plan: tl.constexpr):
 
 @helper
 def _of_between(inputs, chunks, slot, rows, plan: tl.constexpr):
+    """The cotangent of D_ij."""
     overlaps, reads = tl.zeros((plan.chunk, plan.chunk), tl.float32), tl.zeros((plan.chunk, plan.chunk), tl.float32)
     for channel in range(0, plan.channels, plan.slab):
         channels = channel + tl.arange(0, plan.slab)[None, :]
