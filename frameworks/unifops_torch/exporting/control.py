@@ -20,7 +20,7 @@ def scan(body: Body, carry: Tensor, inputs: Sequence[Tensor], captured: Sequence
 
 def branch(condition: Tensor, then: Body, otherwise: Body, captured: Sequence[Any]) -> Any:
     operands, functions = _closed(captured, then, otherwise)
-    return cond_op(condition, *functions, tuple(_apart(operands)))
+    return cond_op(condition, *functions, tuple(_apart(operands)))  # type: ignore[call-arg]
 
 
 def without_derivative(results: Sequence[Tensor], inputs: Sequence[Tensor]) -> list[Tensor]:
@@ -65,7 +65,7 @@ def _apart(operands: Sequence[Any]) -> Iterator[Any]:
     seen = set()
     for each in operands:
         if isinstance(each, Tensor):
-            storage = StorageWeakRef(each.untyped_storage())
+            storage = StorageWeakRef(each.untyped_storage())  # type: ignore[no-untyped-call]
             each = each.clone() if storage in seen or type(each) is Tensor else each
             seen.add(storage)
         yield each

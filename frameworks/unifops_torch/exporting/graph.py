@@ -51,12 +51,13 @@ class TorchGraph(Graph):
 
     def _integer(self, size: Any) -> Any:
         general = self._integers[value_of(size).raw].general if isinstance(size, Size | Symbol) else size
-        self._groundwork += [general] * isinstance(general, Step)
+        if isinstance(general, Step):
+            self._groundwork.append(general)
         return general
 
     def _require(self, relation: Callable[..., Any], a: Any, b: Any) -> None:
         holds = self.steps.add(relation, a, b, outermost=True)
-        self._groundwork.append(self.steps.add(torch._check, holds, outermost=True))
+        self._groundwork.append(self.steps.add(integers.require, holds, outermost=True))
 
     def run(self, inputs: dict[Step, Any], results: Sequence[Step]) -> Sequence[Tensor]:
         """Make the calls. Of all that torch infers about sizes, only what the groundwork states binds later inputs."""
@@ -92,7 +93,7 @@ class TorchGraph(Graph):
     def apply(self, function: str, *operands: Symbol) -> Step:
         raws = [each.raw for each in operands]
         if function in integers.ARITHMETIC and all(each in self._integers for each in raws):
-            return self._from_integer(integers.combined(self.steps, function, *map(self._integers.get, raws)))
+            return self._from_integer(integers.combined(self.steps, function, *(self._integers[each] for each in raws)))
         if function == "where" and operands[1].dtype == "bfloat16":  # which ONNX Runtime lacks, as it does `expand`
             wide = (self.cast(each, "float32") for each in operands[1:])
             return self.steps.add(_cast, self.steps.add(torch.where, raws[0], *wide), torch.bfloat16)
@@ -180,14 +181,14 @@ def _onnx_node(name: str, inputs: Sequence[Any], shapes: Sequence[Any], *attribu
     return torch.onnx.ops.symbolic_multi_out(name, inputs, dict(attributes), dtypes=dtypes, shapes=shapes, version=1)
 
 
-def _constant(data: bytes, dtype: np.dtype[Any], shape: tuple[int, ...], device: torch.device) -> Tensor:
+def _constant(data: bytes, dtype: np.dtype[Any], shape: tuple[int, ...], device: torch.device) -> Any:
     with (
         _disable_current_modes()
     ):  # a real tensor is stored with the program, while a traced one is copied by each call
         return load_framework("torch").from_numpy(np.frombuffer(data, dtype).reshape(shape), device)
 
 
-def _cast(x: Tensor, dtype: torch.dtype) -> Tensor:
+def _cast(x: Tensor, dtype: torch.dtype) -> Any:
     return aten._to_copy(x, dtype=dtype)
 
 
@@ -195,7 +196,7 @@ def _arange(count: Any, device: torch.device) -> Tensor:
     return torch.arange(count, device=device)
 
 
-def _sum(x: Tensor, axes: Sequence[int], keepdims: bool) -> Tensor:
+def _sum(x: Tensor, axes: tuple[int, ...], keepdims: bool) -> Tensor:
     return torch.sum(x, axes, keepdims, dtype=x.dtype)
 
 

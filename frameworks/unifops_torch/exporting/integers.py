@@ -9,6 +9,7 @@ from torch.utils._sympy.value_ranges import ValueRanges, bound_sympy
 
 from unifops_torch.exporting.steps import Recorder, Step
 
+require: Callable[[Any], None] = torch._check
 _POLYNOMIAL = {"add": operator.add, "subtract": operator.sub, "multiply": operator.mul}
 ARITHMETIC: dict[str, Callable[..., Any]] = {
     **_POLYNOMIAL,
@@ -47,9 +48,9 @@ def _without_example(size: Any) -> Any:
     unknown = as_tensor(size, torch.device("cpu")).item()
     # torch takes every axis to have at least 2 elements, and then runs the program on fewer.
     least, most = _bounds(size, 0).lower, _bounds(size, 1).upper
-    torch._check(unknown >= (max(int(least), 0) if least.is_Integer else 0))
+    require(unknown >= (max(int(least), 0) if least.is_Integer else 0))
     if most.is_Integer:
-        torch._check(unknown <= int(most))
+        require(unknown <= int(most))
     return unknown
 
 

@@ -43,7 +43,8 @@ def _decomposed(program: ExportedProgram, whole: list[Any], takes: Callable[...,
             if node.target in parts and not (module is program.graph_module and takes(node)):
                 node.target = _as_function(parts[node.target])
         module.recompile()
-    return program.run_decompositions(table)
+    decomposed: ExportedProgram = program.run_decompositions(table)
+    return decomposed
 
 
 def _as_function(decomposition: Callable[..., Any]) -> Callable[..., Any]:
