@@ -83,7 +83,7 @@ def compare(model, run, batch=3):
     for time in (65, 1, 130, 8, 1):
         x, lengths = torch.randn(batch, time, WIDTH), torch.tensor([time, time // 2, 1][:batch])
         (expected, *ours), (out, *theirs) = model(x, lengths, *ours), run(x, lengths, *theirs)
-        torch.testing.assert_close(out, expected, rtol=1e-4, atol=1e-4)
+        torch.testing.assert_close((out, *theirs[:2]), (expected, *ours[:2]), rtol=1e-4, atol=1e-4)
         print(f"{time:>3} tokens: off by at most {(out - expected).abs().max():.1e}")
 
 

@@ -8,6 +8,7 @@ import onnx
 import onnxruntime
 import pytest
 import torch
+from torch._higher_order_ops.scan import scan_op
 from torch.export import Dim
 from torch.utils._pytree import tree_leaves
 from tracers import Calling, as_exported_onnx, as_exported_program, in_executorch, loaded, run_traced
@@ -191,6 +192,17 @@ def test_what_the_backend_takes_whole_is_one_call_and_can_be_nested():
 
     nested = unifops_torch.to_executorch(torch.export.export(Outer(), (x,)))
     assert_same(loaded(nested)(x), unifops.rms_norm(layer(x), torch.ones(5)))
+
+
+def test_a_loop_sees_a_static_view_of_what_it_captures():
+    def summed(x, table):
+        def step(total, row, table):
+            return [total + row * table.view(2, 2).sum(0)]
+
+        return scan_op(step, [torch.zeros_like(x[0])], [x], (table,))[0]
+
+    x, table = torch.arange(6).view(3, 2), torch.tensor([3, 5, 7, 11])
+    assert loaded(unifops_torch.to_executorch(export(summed, x, table)))(x, table)[0].tolist() == [60, 144]
 
 
 def test_what_cannot_be_lowered_is_refused(monkeypatch):

@@ -156,7 +156,7 @@ class TorchGraph(Graph):
         return self._parts(loop, len(body.results))
 
     def branch(self, condition: Symbol, *branches: Callable[[], Sequence[Symbol]]) -> list[Step]:
-        bodies = [self.steps.body(partial(_raws, build), is_branch=True) for build in branches]
+        bodies = [self.steps.body(partial(_raws, build)) for build in branches]
         captured = tuple(dict.fromkeys(each for body in bodies for each in body.captured))
         then, otherwise = (body._replace(captured=captured) for body in bodies)
         choice = self.steps.add(control.branch, condition.raw, then, otherwise, captured)

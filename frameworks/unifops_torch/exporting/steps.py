@@ -48,27 +48,24 @@ class Body(NamedTuple):
 class Recorder:
     def __init__(self) -> None:
         self._bodies: list[dict[Hashable, Step]] = [{}]
-        self._branches = [0]  # the depths that work may not be moved out of
 
     def add(self, function: Callable[..., Any], *arguments: Any, outermost: bool = False) -> Step:
-        """Arguments are steps, constants, and tuples of them. What does not change in a loop is made before it."""
+        """Arguments are steps, constants, and tuples of them. An `outermost` step is made outside every body."""
         key = function, arguments
         for steps in self._bodies:
             if key in steps:
                 return steps[key]
-        depth = max([0 if outermost else self._branches[-1], *(each.depth for each in _steps_in(arguments))])
+        depth = 0 if outermost else len(self._bodies) - 1
         return self._bodies[depth].setdefault(key, Step(depth, function, arguments))
 
-    def body(self, build: Callable[..., Sequence[Step]], parameters: int = 0, *, is_branch: bool = False) -> Body:
+    def body(self, build: Callable[..., Sequence[Step]], parameters: int = 0) -> Body:
         """What `build(*parameters)` adds."""
         depth = len(self._bodies)
         self._bodies.append({})
-        self._branches.append(depth if is_branch else self._branches[-1])
         given = [Step(depth) for _ in range(parameters)]
         results = build(*given)
         body = self.leading_to(results, given)
         self._bodies.pop()
-        self._branches.pop()
         return body
 
     def leading_to(self, results: Sequence[Step], parameters: Sequence[Step] = ()) -> Body:

@@ -8,11 +8,23 @@ from executorch.exir.emit._emitter import _Emitter
 from executorch.exir.schema import EValue, Instruction, Int, IntList, KernelCall, MoveCall, Null, TensorShapeDynamism
 from torch.utils._pytree import tree_leaves
 
-_emit_cond, _emit_scan = _Emitter._emit_cond, _Emitter._emit_scan
+_emit_cond, _emit_scan, _emit_view = _Emitter._emit_cond, _Emitter._emit_scan, _Emitter._emit_view
 
 
 def mended_control_flow() -> AbstractContextManager[object]:
-    return mock.patch.multiple(_Emitter, _emit_cond=_emit_copying_cond, _emit_scan=_emit_resizing_scan)
+    mended = {"_emit_cond": _emit_copying_cond, "_emit_scan": _emit_resizing_scan, "_emit_view": _emit_filled_view}
+    return mock.patch.multiple(_Emitter, **mended)
+
+
+def _emit_filled_view(emitter: Any, args: tuple[Any, ...]) -> Any:
+    """ExecuTorch points a static view of a loop's operand at memory that it sets aside for it, but never fills."""
+    count = len(emitter.chain.instructions)
+    view = _emit_view(emitter, args)
+    elided = len(emitter.chain.instructions) == count
+    if elided and view.tensor.allocation_info not in (None, args[0].tensor.allocation_info):
+        shape = _value(emitter, IntList([_value(emitter, Int(size)) for size in view.tensor.sizes]))
+        emitter.chain.instructions.append(_call(emitter, "view_copy", "out", args[0].id, shape, view.id, view.id))
+    return view
 
 
 def _emit_copying_cond(emitter: Any, args: tuple[Any, ...], results: list[Any]) -> Any:

@@ -13,13 +13,20 @@ from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols
 
 from unifops_torch.lowering.graphs import graph_modules
 
+_MOST_AXES = 6
 
-class _ComputedSizes:
-    """XNNPACK's rules refuse a size with no example value, such as that of a block of queries. A bound is enough."""
+
+class _Limits:
+    """Corrects the rules for what XNNPACK can take.
+
+    They let through more axes than it loads, and refuse a size with no example value though a bound is enough.
+    """
 
     def _check_inputs_are_valid_dtypes(self, node: Node, valid_dtypes: Any) -> bool:
         values = [each.meta.get("val") for each in node.all_input_nodes]
         tensors = [each for each in values if isinstance(each, Tensor)]
+        if any(getattr(each, "ndim", 0) > _MOST_AXES for each in (*tensors, node.meta.get("val"))):
+            return False
         if len(tensors) < len(values) or not has_free_unbacked_symbols(tensors):
             return bool(super()._check_inputs_are_valid_dtypes(node, valid_dtypes))  # type: ignore[misc]
         dtypes = {each.dtype for each in tensors}
@@ -30,7 +37,7 @@ class NestedPartitioner(XnnpackPartitioner):  # type: ignore[misc]
     """XNNPACK's own does not look inside loops and branches."""
 
     def __init__(self) -> None:
-        super().__init__([type(each.__name__, (_ComputedSizes, each), {}) for each in ALL_PARTITIONER_CONFIGS])
+        super().__init__([type(each.__name__, (_Limits, each), {}) for each in ALL_PARTITIONER_CONFIGS])
 
     def partition(self, exported_program: ExportedProgram) -> Any:
         tags: dict[str, Any] = {}

@@ -8,6 +8,7 @@ import torch
 from executorch import exir
 from executorch.exir.program._program import _generate_edge_program
 from executorch.exir.tracer import _default_decomposition_table
+from torch._guards import detect_fake_mode
 from torch.export import ExportedProgram
 
 from unifops_torch.lowering.emitting import mended_control_flow
@@ -21,6 +22,9 @@ from unifops_torch.lowering.tidying import tidy
 
 def lowered(program: ExportedProgram, config: Any) -> Any:
     """Uses `program` up."""
+    values = [node.meta.get("val") for node in program.graph.find_nodes(op="placeholder")]
+    if (mode := detect_fake_mode(values)) and mode.shape_env:
+        mode.shape_env.pending_fresh_unbacked_symbols.clear()  # which `torch.onnx.export` leaves on a program
     hold_as_bytes(program)
     reshape_products(program)
     partitioner, config = NestedPartitioner(), config or exir.ExecutorchBackendConfig()
