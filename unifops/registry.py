@@ -63,7 +63,10 @@ def imported_frameworks() -> list[Framework]:
 def framework_of(value: object) -> Framework | None:
     """The framework whose array this is. Only frameworks that the program has imported are considered."""
     module = module_of(type(value))
-    return _by_module[module] if module else getattr(value, "unifops_framework", None)  # which a `Symbol` has
+    if module:
+        return _by_module[module]
+    # A `Symbol` names its own. The class is asked first, since dynamo cannot ask a dynamic size.
+    return value.unifops_framework if hasattr(type(value), "unifops_framework") else None  # type: ignore[attr-defined]
 
 
 @untraced

@@ -116,7 +116,11 @@ class Symbol:
 
     def __init__(self, graph: Graph, raw: Any, dtype: str, shape: Sequence[Any], values: HostArray | None = None):
         self.graph, self.raw, self.dtype, self.values = graph, raw, dtype, values
-        self.shape, self.ndim, self.unifops_framework = tuple(shape), len(shape), graph.framework
+        self.shape, self.ndim = tuple(shape), len(shape)
+
+    @property
+    def unifops_framework(self) -> Framework:
+        return self.graph.framework
 
     def derived(self, raw: Any, shape: Sequence[Any] | None = None, dtype: str | None = None) -> "Symbol":
         return Symbol(self.graph, raw, dtype or self.dtype, self.shape if shape is None else shape)
