@@ -17,6 +17,9 @@ import export_hybrid
 import unifops
 import unifops_onnx
 import unifops_torch
+from unifops_bench import runner
+from unifops_bench.contenders import Settings
+from unifops_bench.suites import Row
 from unifops_conformance import Outcome, Report, select
 
 pytestmark = pytest.mark.filterwarnings("ignore::FutureWarning", "ignore:.*axis name", "ignore:.*dynamic axes")
@@ -203,6 +206,12 @@ def test_a_loop_sees_a_static_view_of_what_it_captures():
 
     x, table = torch.arange(6).view(3, 2), torch.tensor([3, 5, 7, 11])
     assert loaded(unifops_torch.to_executorch(export(summed, x, table)))(x, table)[0].tolist() == [60, 144]
+
+
+def test_the_benchmark_sets_us_beside_the_custom_operator():
+    row = Row.of("delta time=1 heads=2 key_heads=1 key_dim=8 value_dim=4")
+    result = runner.measure(row, Settings((), executorch=True))
+    assert [each.name for each in result.entries] == ["unifops on executorch", "ExecuTorch gated_delta_rule"], result
 
 
 def test_what_cannot_be_lowered_is_refused(monkeypatch):

@@ -12,8 +12,9 @@ _emit_cond, _emit_scan, _emit_view = _Emitter._emit_cond, _Emitter._emit_scan, _
 
 
 def mended_control_flow() -> AbstractContextManager[object]:
-    mended = {"_emit_cond": _emit_copying_cond, "_emit_scan": _emit_resizing_scan, "_emit_view": _emit_filled_view}
-    return mock.patch.multiple(_Emitter, **mended)
+    return mock.patch.multiple(
+        _Emitter, _emit_cond=_emit_copying_cond, _emit_scan=_emit_resizing_scan, _emit_view=_emit_filled_view
+    )
 
 
 def _emit_filled_view(emitter: Any, args: tuple[Any, ...]) -> Any:
