@@ -1,5 +1,6 @@
 """Gradients, autocast, tracing and devices."""
 
+import contextvars
 import io
 import math
 
@@ -184,3 +185,29 @@ def test_a_conv_state_may_be_overwritten_before_the_backward_pass():
     out, new = unifops.causal_conv1d(torch.full((1, 1, 1), 5.0), weight, state=state)
     state.copy_(new.detach())
     assert torch.autograd.grad(out.sum(), weight)[0].tolist() == [[3, 5]]
+
+
+@pytest.mark.parametrize("by_backend", [False, True])
+def test_a_lowered_matmul_precision_changes_nothing_and_is_left_as_it_was(by_backend):
+    x, matmul = torch.randn(256, 256), torch.backends.mkldnn.matmul
+    with unifops.use("reference"):
+        expected = unifops.linear(x, x)
+        try:
+            if by_backend:
+                matmul.fp32_precision = "bf16"
+            else:
+                torch.set_float32_matmul_precision("medium")
+            assert torch.equal(unifops.linear(x, x), expected)
+            assert matmul.fp32_precision == "bf16"
+            assert by_backend or torch.get_float32_matmul_precision() == "medium"
+        finally:
+            torch.set_float32_matmul_precision("highest")
+
+
+def test_use_reaches_the_thread_that_runs_a_backward_pass():
+    """On a GPU that is another thread, which has torch's own thread-local state but an empty context."""
+    x = torch.ones(1, 2, 3, requires_grad=True)
+    x.register_hook(lambda gradient: contextvars.Context().run(unifops.rms_norm, gradient, torch.ones(3)))
+    with unifops.use("reference"), unifops.explain() as report:
+        x.sum().backward()
+    assert [call.ran for call in report.calls] == ["reference"]

@@ -120,6 +120,8 @@ def _reference(call: Call) -> Implementation:
 def _preferred(call: Call, arguments: Any) -> Implementation:
     candidates = implementations(call.op, call.framework)
     scope = _scope.get() if _open_scopes or not call.traced else _UNSCOPED
+    if scope is _UNSCOPED and _open_scopes and (context := call.framework.callers_context()):
+        scope = context.get(_scope, _UNSCOPED)
     if scope is _UNSCOPED:
         for candidate in candidates:
             if (candidate.declines(call, arguments) or candidate.held_back(call, arguments)) is None:

@@ -7,6 +7,7 @@ either kind works with all of the other.
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
+from contextvars import Context
 from dataclasses import dataclass
 from types import SimpleNamespace
 from typing import Any, NamedTuple, TypeAlias
@@ -204,6 +205,10 @@ class Framework(ABC):
     def attach(self, derivative: "Derivative", arrays: Sequence[Array]) -> tuple[Array, ...]:
         """`derivative.forward(arrays)`, with results that the framework can differentiate."""
         raise NotImplementedError
+
+    def callers_context(self) -> Context | None:
+        """On a thread that runs a backward pass for another, that one's context, in which `use` may be in force."""
+        return None
 
     def stages(self, call: "Call") -> bool:
         """Whether a traced call goes into the graph whole, to be dispatched each time that the graph runs."""

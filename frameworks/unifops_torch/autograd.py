@@ -9,6 +9,7 @@ from torch.autograd import forward_ad
 
 from unifops.plugin import Derivative
 from unifops_torch.host import PLAIN, transformed
+from unifops_torch.precision import exact_products, without_autocast
 
 
 class Kernel(torch.autograd.Function):
@@ -45,8 +46,8 @@ def _in_memory(tensor: Tensor | None) -> bool:
 def _from_reference(
     derivative: Derivative, arrays: Sequence[Tensor], cotangents: Sequence[Tensor | None], wanted: Sequence[int]
 ) -> Sequence[Tensor]:
-    again = torch.is_grad_enabled()
-    with torch.enable_grad(), torch.autocast(arrays[0].device.type, enabled=False):
+    again, device = torch.is_grad_enabled(), arrays[0].device.type
+    with torch.enable_grad(), without_autocast(device), exact_products(device):
         # Views, so that a tensor given twice gets each of its gradients once.
         arrays = [
             each.view_as(each) if again else each.detach().requires_grad_(at in wanted)

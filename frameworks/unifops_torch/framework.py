@@ -2,7 +2,8 @@
 
 import functools
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
+from contextvars import Context
 from typing import Any
 
 import numpy as np
@@ -15,6 +16,7 @@ from unifops.plugin import Call, Derivative, Framework, HostArray
 from unifops_numpy import CARRIERS, numpy_dtype
 from unifops_torch import autograd, cuda, exporting, namespace, operators, sdpa, sharding
 from unifops_torch.host import PLAIN, TORCH_DTYPES, TorchHost, compiled_to_kernels, transformed
+from unifops_torch.precision import exact_products, without_autocast
 
 for record in (KVCache, RopeTable):
     _pytree._register_namedtuple(record, serialized_type_name=f"unifops.{record.__name__}")
@@ -102,6 +104,9 @@ class Torch(Framework):
         results: tuple[torch.Tensor, ...] = autograd.Kernel.apply(derivative, *arrays)  # type: ignore[no-untyped-call]
         return results
 
+    def callers_context(self) -> Context | None:
+        return torch._C._get_obj_in_tls("context") if torch._C._is_key_in_tls("context") else None
+
     def stages(self, call: Call) -> bool:
         return compiled_to_kernels() and type(call.like) in PLAIN
 
@@ -116,8 +121,7 @@ class Torch(Framework):
 
     def evaluate(self, maths: Callable[[Call, Any], Any], call: Call, arguments: Any) -> Any:
         kind = call.like.device.type
-        autocast = kind != "meta" and torch.is_autocast_enabled(kind)
-        with torch.autocast(kind, enabled=False) if autocast else nullcontext():
+        with without_autocast(kind), exact_products(kind):
             return maths(call, arguments)
 
     def recompute(self, step: Callable[..., Any]) -> Callable[..., Any]:
