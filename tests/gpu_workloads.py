@@ -155,6 +155,8 @@ OTHERS = {
     "rope_attention/packed/float16": partial(rope_attention, 1, 4096, dtype=F16, padded="cu_seqlens"),
     "rope_attention/mask/qwen2": partial(rope_attention, 4, 1000, (28, 4), padded="mask"),
     "rope_attention/phi3": partial(rope_attention, 1, 4096, (32, 32), 96),
+    "rope_attention/siglip": partial(rope_attention, 1, 1001, (16, 16), 72),
+    "rope_attention/float32/phi2": partial(rope_attention, 1, 1001, (32, 32), 80, dtype=F32, window=512),
     "rope_attention/gpt_oss": partial(rope_attention, 1, 4096, (64, 8), 64, sinks=True, window=128),
     "rope_attention/gemma2": partial(rope_attention, 1, 4096, (16, 8), 256, softcap=50, window=1024),
     "rope_attention/qwen3_5": partial(rope_attention, 1, 4096, (16, 2), 256, rope=unifops.Rope(64)),

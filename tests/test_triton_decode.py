@@ -72,7 +72,7 @@ def test_explain_says_why_the_kernels_are_not_the_default():
 
 
 def test_a_missing_triton_is_named(monkeypatch):
-    monkeypatch.setattr(unifops.cuda, "_installed", lambda: False)
+    monkeypatch.setattr(unifops.cuda, "_INSTALLED", False)
     with pytest.raises(unifops.DeclinedError, match="triton is not installed"), pretend_gpu(), unifops.use("triton"):
         unifops.rms_norm(torch.ones(2), torch.ones(2))
 

@@ -38,4 +38,6 @@ def run(arguments: argparse.Namespace) -> int:
         print(f"  {name} {framework.version}")
         for choices, ops in ops_by_choices.items():
             print(f"    {'every op' if len(ops) == len(unifops.OPS) else ', '.join(ops)}: {choices}")
+        if framework.triton is not None:
+            print('    triton has not yet passed on a real GPU, so it runs only under unifops.use("triton")')
     return int(arguments.compile and cached < len(loader.KERNELS))

@@ -68,7 +68,11 @@ def run_in_workers(checks: Sequence[Check], jobs: int, patience: float) -> Gener
         worker, started = idle.get(), time.monotonic()
         try:
             task = (check.place, check.subject.framework.name, check.subject.device), str(check), check.effort, patience
-            return Result(check, worker.submit(_run_here, *task).result())
+            verdict = worker.submit(_run_here, *task).result()
+            if verdict.outcome is Outcome.FAILED and check.subject.device != "cpu":  # a GPU's fault outlasts its call
+                worker.shutdown()
+                worker = _new_worker()
+            return Result(check, verdict)
         except BrokenProcessPool:
             worker = _new_worker()
             fate = "crashed" if time.monotonic() - started < patience else f"hung for {patience:g} seconds"

@@ -4,7 +4,6 @@ The modules named after ops allocate results, choose tiles and launch. The kerne
 `unifops.cuda.kernels`, which alone imports triton, and is loaded by the first launch.
 """
 
-import functools
 from collections.abc import Callable
 from importlib.util import find_spec
 from typing import Any
@@ -14,13 +13,11 @@ from unifops.cuda.launch import gpu, interpreting, recording
 from unifops.plugin import Backward, Call, Framework, Implementation
 
 
-@functools.cache
-def _installed() -> bool:
-    return find_spec("triton") is not None
+_INSTALLED = find_spec("triton") is not None
 
 
 def _unavailable(device: str) -> str | None:
-    if not _installed():
+    if not _INSTALLED:
         return "triton is not installed"
     if device == "cpu" and not interpreting():
         return "runs on cuda, and on cpu only with TRITON_INTERPRET=1"

@@ -12,7 +12,7 @@ from unifops.cuda.launch import (
     token_view,
     typical_time,
 )
-from unifops.cuda.memory import bridge, empty, on_device, reclaimed, zeros
+from unifops.cuda.memory import bridge, empty, in_vectors, on_device, reclaimed, zeros
 from unifops.cuda.rope import Cached, Move, rotate
 from unifops.padding import Tokens
 from unifops.plugin import Array, Call
@@ -139,7 +139,8 @@ def _attend(call: Call, queries: Queries, keys: Keys, mask: Array | None, scorin
             enable_fp_fusion=False,  # or the largest score, less itself, would be its own rounding error
         )  # fmt: skip
 
-    tile, options = _tiling(call, shape, tokens)
+    aligned = all(in_vectors(call, each) for each in (queries.q, *keys[:2]))
+    tile, options = _tiling(call, shape, tokens, aligned)
     seen = min(keys.most, scoring.window or keys.most)
     shares = splits(call, programs(tile), min(seen // _LEAST_SHARE, _MOST_SHARES))
     if shares == 1:
@@ -154,15 +155,17 @@ def _attend(call: Call, queries: Queries, keys: Keys, mask: Array | None, scorin
             shares, value_dim=value_dim, tile_parts=_MOST_SHARES, tile_values=channels,
         )  # fmt: skip
     if mask is not None or (scoring.causal and time > 1):  # otherwise a program sees every key that it loads
-        start(*_careful_tiling(call, shape), out[None, ...], None, True)
+        start(*_careful_tiling(call, shape, aligned), out[None, ...], None, True)
     return out
 
 
-def _tiling(call: Call, shape: Shape, tokens: Tokens) -> tuple[Tile, dict[str, int]]:
+def _tiling(call: Call, shape: Shape, tokens: Tokens, aligned: bool) -> tuple[Tile, dict[str, int]]:
     """The largest tiles that neither spill nor outgrow shared memory. A head past `whole` is taken in parts."""
     few, size = typical_time(tokens) * power_of_two(shape.group) <= 32, max(shape.dim, shape.value_dim)
-    if call.dtype == "float32":
-        rows, keys, whole, outputs, warps, stages = 16 if few else 32, 32, 32, 128, 4, 2
+    if not aligned:
+        rows, keys, whole, outputs, warps, stages = 16 if few else 32, 16, 32, 64, 4, 2
+    elif call.dtype == "float32":
+        rows, keys, whole, outputs, warps, stages = 16 if few else 32, 16 if size % 32 else 32, 32, 128, 4, 2
     elif few:
         rows, keys, whole, outputs, warps, stages = 16, 64 if size <= 128 else 32, 256, 256, 4, 3
     elif gpu(call).capability == 90:
@@ -178,6 +181,6 @@ def _tiling(call: Call, shape: Shape, tokens: Tokens) -> tuple[Tile, dict[str, i
     return tile, {"num_warps": warps, "num_stages": stages}
 
 
-def _careful_tiling(call: Call, shape: Shape) -> tuple[Tile, dict[str, int]]:
-    rows = 32 if call.dtype == "float32" or shape.dim > 128 else 64
+def _careful_tiling(call: Call, shape: Shape, aligned: bool) -> tuple[Tile, dict[str, int]]:
+    rows = 32 if call.dtype == "float32" or shape.dim > 128 or not aligned else 64
     return Tile(rows, 1, 16, 32, min(power_of_two(shape.value_dim, 16), 64)), {"num_warps": 4, "num_stages": 1}
