@@ -12,7 +12,6 @@ from unifops.cuda import attention, conv, delta, fp8, linear, norm, rope
 from unifops.cuda.launch import gpu, interpreting, recording
 from unifops.plugin import Backward, Call, Framework, Implementation
 
-
 _INSTALLED = find_spec("triton") is not None
 
 
