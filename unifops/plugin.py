@@ -113,6 +113,10 @@ class TritonBridge(ABC):
     def selected(self, array: Array) -> AbstractContextManager[object]:
         """A context in which Triton launches on the device that holds the array."""
 
+    def capturing(self, array: Array) -> bool:
+        """Whether work on the array's device is being captured in a graph instead of being run."""
+        return False
+
     attend: Callable[..., Array] | None = None
     """The framework's fused attention in float32, as `Natives.attend`, which is used wherever it serves."""
 

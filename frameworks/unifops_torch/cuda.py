@@ -55,6 +55,9 @@ class TorchTriton(TritonBridge):
     def selected(self, array: torch.Tensor) -> AbstractContextManager[object]:
         return torch.cuda.device(array.device.index)
 
+    def capturing(self, array: torch.Tensor) -> bool:
+        return array.is_cuda and torch.cuda.is_current_stream_capturing()
+
 
 @functools.cache
 def _gpu(device: torch.device) -> GPU:
