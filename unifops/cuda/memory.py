@@ -1,14 +1,13 @@
 """The memory that a kernel gets. Nothing here waits for the device."""
 
-import functools
 import math
-from typing import Any
 
 import numpy as np
 
 from unifops.buffers import writable_beside
 from unifops.checks import Indices, on_host
-from unifops.plugin import Array, Call, Framework, HostArray, TritonBridge
+from unifops.plugin import Array, Call, HostArray, TritonBridge
+from unifops.reference.constants import constant
 
 
 def bridge(call: Call) -> TritonBridge:
@@ -35,13 +34,8 @@ def unchanged(call: Call, state: Array | None, donated: bool, shape: tuple[int, 
 
 
 def table(call: Call, values: HostArray) -> Array:
-    """A small constant, uploaded once. It is kept for good, since a captured graph may still point to it."""
-    return _table(call.framework, call.framework.device(call.like), values.tobytes(), values.dtype)
-
-
-@functools.cache
-def _table(framework: Framework, device: Any, data: bytes, dtype: np.dtype[Any]) -> Array:
-    return framework.from_numpy(np.frombuffer(data, dtype), device)
+    """A small constant, uploaded once."""
+    return constant(call.framework, values, call.framework.device(call.like), call.like)
 
 
 def on_device(call: Call, values: Indices) -> Array:

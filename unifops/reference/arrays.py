@@ -21,6 +21,7 @@ import numpy as np
 from unifops.arguments import Scoring
 from unifops.checks import Indices, on_host
 from unifops.plugin import Array, Call, Framework
+from unifops.reference.constants import constant
 from unifops.rotary import RopeTable
 
 _SLAB = 1 << 18  # elements per thread
@@ -38,7 +39,7 @@ def take(xp: Any, array: Array, indices: Array) -> Array:
 
 def look_up(framework: Framework, table: np.ndarray[Any, Any], indices: Array) -> Array:
     xp = framework.xp
-    return take(xp, framework.from_numpy(table, framework.device(indices)), cast(xp, indices, xp.int32))
+    return take(xp, constant(framework, table, framework.device(indices), indices), cast(xp, indices, xp.int32))
 
 
 def pad(framework: Framework, array: Array, axis: int, size: int, fill: float = 0) -> Array:
@@ -81,6 +82,8 @@ class Arrays:
         wide: The dtype of sums: float32, or float64 for float64 input.
         forward_only: No gradient will be taken, so a NaN that reaches no result does no harm.
         readable: Values can be looked at without waiting for a device.
+        frugal: The call runs op by op on a GPU with no gradient, so only we can keep its temporaries small. Arrays
+            there can be indexed and assigned to as in NumPy.
     """
 
     def __init__(self, call: Call, natives: Natives) -> None:
@@ -90,6 +93,9 @@ class Arrays:
         self.wide = self.xp.float64 if call.dtype == "float64" else self.xp.float32
         self.forward_only = not (call.needs_grad or (call.traced and self.framework.differentiates_traces))
         self.readable = call.device == "cpu" and not call.traced
+        self.frugal = (
+            call.device != "cpu" and self.framework.triton is not None and self.forward_only and not call.traced
+        )
 
     def widen(self, array: Array) -> Array:
         return cast(self.xp, array, self.wide)

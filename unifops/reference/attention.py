@@ -29,7 +29,7 @@ def attention(arrays: Arrays, args: Attention) -> Array:
         parts, real = [keys.compact(x) for x in parts], arrays.arange(args.k.shape[1]) < keys.counts[:, None]
     k, v, ranks = (xp.moveaxis(x, 1, 2) for x in parts)
     query_ranks = queries.rank + (keys.counts - queries.counts)[:, None]
-    held = Keys(arrays.widen(k), arrays.widen(v), xp.where(real[:, None, :, None], ranks, -1))
+    held = Keys(k, v, xp.where(real[:, None, :, None], ranks, -1))
     out = attend(queries, arrays.widen(args.q), query_ranks, held, args.scoring, args.attn_mask, gaps=not keys.whole)
     return arrays.narrow(out)
 
@@ -51,8 +51,9 @@ def rope_attention(arrays: Arrays, args: RopeAttention) -> tuple[Array, Array, A
 
     slot = arrays.arange(past.filled)[:, None]
     ranks = xp.where(slot < (lengths + sequences.counts)[:, None, None, None], slot, -1)
-    held = Keys(arrays.widen(k), arrays.widen(v), ranks)
-    out = attend(sequences, q, slots, held, args.scoring, None, gaps=start is None and past.keys is not None)
+    out = attend(
+        sequences, q, slots, Keys(k, v, ranks), args.scoring, None, gaps=start is None and past.keys is not None
+    )
     if past.may_overflow:
         out = xp.where(aligned(xp.logical_and(sequences.real, slots >= past.capacity), out), math.nan, out)
     return arrays.narrow(out), keys, values

@@ -30,6 +30,9 @@ def appended(sequences: Sequences, args: RopeAttention, k: Array, start: int | N
         in_place = has_room and args.donate and _overwritable(arrays, old, other, args.q, k, args.v, args.scoring.sinks)
         if start is not None:
             return _spliced(arrays, old, new, start, past.capacity, in_place)
+        if arrays.frugal:
+            cache = old if in_place else _copied(arrays, old, past.capacity)
+            return _placed(sequences, cache, new, arrays.here(past.lengths))
         if in_place or (has_room and hasattr(arrays.xp, "assigned")):
             return _scattered(sequences, old, new, arrays.here(past.lengths), in_place)
         return _gathered(sequences, old, new, arrays.here(past.lengths), past.capacity)
@@ -52,6 +55,28 @@ def _spliced(arrays: Arrays, old: Array, new: Array, start: int, capacity: int, 
     before = [old[:, :, :start, :]] if start else []
     after = [old[:, :, stop:, :]] if stop < old.shape[2] else []
     return pad(arrays.framework, arrays.xp.concat([*before, new, *after], axis=2), 2, capacity)
+
+
+def _copied(arrays: Arrays, old: Array, capacity: int) -> Array:
+    """Unlike `pad`, it makes no array but its result."""
+    rows, heads, held, dim = old.shape
+    cache = arrays.xp.empty((rows, heads, capacity, dim), dtype=old.dtype, device=arrays.device)
+    cache[:, :, :held, :], cache[:, :, held:, :] = old, 0
+    return cache
+
+
+def _placed(sequences: Sequences, cache: Array, new: Array, lengths: Array) -> Array:
+    """Writes each token to its slot. Padding, and a token with no room, write what the very first slot is to hold."""
+    xp = sequences.arrays.xp
+    if 0 in cache.shape or 0 in new.shape:
+        return cache
+    slots, zero = sequences.per_token(lengths) + sequences.rank, sequences.arrays.arange(1)
+    taken = xp.logical_and(sequences.real, slots < cache.shape[2])
+    opens = xp.logical_and(lengths[0] == 0, sequences.counts[0] > 0)
+    first = xp.where(opens, sequences.gather(new, zero, zero), cache[0, :, 0, :])
+    key = xp.where(taken, sequences.owner, 0), slice(None), xp.where(taken, slots, 0)
+    cache[key] = xp.where(taken[..., None, None], new, first)
+    return cache
 
 
 def _scattered(sequences: Sequences, old: Array, new: Array, lengths: Array, in_place: bool) -> Array:

@@ -10,6 +10,7 @@ from unifops.arguments import Scoring
 from unifops.plugin import Array
 from unifops.reference.arrays import Arrays, take
 from unifops.reference.sequences import Chunks, Sequences, never_empty
+from unifops.reference.slabs import Slab, by_slab, too_large_to_copy
 from unifops.sizes import smaller
 
 QUERY_BLOCK = 128
@@ -36,24 +37,47 @@ def attend(
 ) -> Array:
     """With a window and no `attn_mask`, each sequence's real keys must come first.
 
-    If there are `gaps`, keys that are not real may hold anything. Otherwise they must be zeros.
+    If there are `gaps`, keys that are not real may hold anything. Otherwise they must be zeros. Keys may have the
+    call's dtype, and so may the result.
     """
     arrays, tokens, xp = queries.arrays, queries.tokens, queries.arrays.xp
     if not (tokens.sequences and keys.v.shape[2]):
         return arrays.zeros_from((*q.shape[:3], keys.v.shape[3]), q, keys.k, keys.v, scoring.sinks)
 
-    def carefully() -> Array:
+    def cleaned(keys: Keys) -> Keys:
         k, v = (xp.where(keys.ranks >= 0, x, 0.0) if gaps else x for x in (keys.k, keys.v))
         sees_all = scoring.window is None and attn_mask is None and tokens.time <= 1
         clean = Keys(k, v, keys.ranks)
-        clean = clean if sees_all or arrays.surely_finite(k, v) else _set_aside(arrays, clean)
-        return _in_blocks(queries, q, ranks, clean, scoring, attn_mask)
+        return clean if sees_all or arrays.surely_finite(k, v) else _set_aside(arrays, clean)
 
-    return arrays.unless_spoilt(lambda: _in_blocks(queries, q, ranks, keys, scoring, attn_mask), carefully)
+    def widened(keys: Keys) -> Keys:
+        return keys._replace(k=arrays.widen(keys.k), v=arrays.widen(keys.v))
+
+    def in_slabs(arrays: Arrays, q: Array, keys: Keys, seen: Array, bias: Array | None, scoring: Scoring) -> Array:
+        def part(slab: Slab) -> Array:
+            own = widened(cleaned(Keys(*map(slab.of_keys, keys[:3]))))
+            masks = slab.of_keys(seen), None if bias is None else slab.of_keys(bias)
+            return arrays.narrow(mixed(arrays, q[slab.rows, slab.heads, ...], own, *masks, slab.of_scoring(scoring)))
+
+        return by_slab(arrays, part, q.shape[1], keys.k, keys.v)
+
+    def over(keys: Keys, mix: Callable[..., Array] = mixed) -> Array:
+        return _in_blocks(queries, q, ranks, keys, scoring, attn_mask, mix)
+
+    if too_large_to_copy(arrays, q, keys.k, keys.v):
+        return over(keys, in_slabs)
+    wide = widened(keys)
+    return arrays.unless_spoilt(lambda: over(wide), lambda: over(cleaned(wide)))
 
 
 def _in_blocks(
-    queries: Sequences, q: Array, ranks: Array, keys: Keys, scoring: Scoring, attn_mask: Array | None
+    queries: Sequences,
+    q: Array,
+    ranks: Array,
+    keys: Keys,
+    scoring: Scoring,
+    attn_mask: Array | None,
+    mix: Callable[..., Array],
 ) -> Array:
     arrays, tokens, xp, count = queries.arrays, queries.tokens, queries.arrays.xp, keys.v.shape[2]
     chunks = Chunks(queries, QUERY_BLOCK, at_most=True)
@@ -69,7 +93,7 @@ def _in_blocks(
             first, stop = _span(arrays, seen)
             keys, seen = keys.cut(first, stop), seen[..., first:stop]
             bias = None if bias is None else bias[..., first:stop]
-        return mixed(arrays, xp.moveaxis(q, 1, 2), keys, seen, bias, scoring)
+        return mix(arrays, xp.moveaxis(q, 1, 2), keys, seen, bias, scoring)
 
     block = sparing_memory(arrays, block, chunks.count)
     inputs = [chunks.split(q), chunks.split(ranks, -1)]
@@ -133,6 +157,8 @@ def _in_reach(arrays: Arrays, keys: Keys, ranks: Array, window: int) -> Keys:
     slots = xp.clip(xp.max(ranks, axis=1) + 1 - span, 0, count - span)[:, None, None] + arrays.arange(span)
 
     def near(part: Array) -> Array:
+        if arrays.frugal:  # flattening would copy keys that are a view
+            return part[arrays.arange(rows)[:, None, None], arrays.arange(part.shape[1])[:, None], slots]
         lines = rows * part.shape[1]
         starts = xp.reshape(arrays.arange(lines) * count, (rows, part.shape[1], 1))
         return take(xp, xp.reshape(part, (lines * count, part.shape[3])), starts + slots)

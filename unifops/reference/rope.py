@@ -5,8 +5,9 @@ from typing import Any
 
 from unifops.arguments import ApplyRope, Rotation
 from unifops.padding import Tokens
-from unifops.plugin import Array, HostArray
+from unifops.plugin import Array
 from unifops.reference.arrays import Arrays, cast, take
+from unifops.reference.constants import constant
 from unifops.reference.sequences import Sequences, never_empty
 from unifops.rotary import RopeTable
 from unifops.rotary.spectrum import Spectrum
@@ -66,17 +67,14 @@ def _rotate(arrays: Arrays, x: Array, table: RopeTable) -> Array:
 def _radians(arrays: Arrays, spectrum: Spectrum, positions: Array, lengths: Array | None) -> Array:
     framework, xp = arrays.framework, arrays.xp
     device = arrays.device if framework.has_float64(arrays.device) else framework.cpu
-
-    def constant(values: HostArray) -> Array:
-        return framework.from_numpy(values, device)
-
     positions = xp.astype(xp.asarray(positions, device=device), xp.float64)
+    table = partial(constant, framework, device=device, like=positions)
     if not positions.shape[0] <= 1 and spectrum.axes is not None:
-        positions = take(xp, positions, constant(spectrum.axes))
+        positions = take(xp, positions, table(spectrum.axes))
     if lengths is None:
-        frequencies = constant(spectrum.frequencies)
+        frequencies = table(spectrum.frequencies)
     else:
-        frequencies = spectrum.at_lengths(xp, constant, xp.asarray(lengths, device=device)[..., None])
+        frequencies = spectrum.at_lengths(xp, table, xp.asarray(lengths, device=device)[..., None])
     return xp.moveaxis(positions, 0, -1) * frequencies
 
 

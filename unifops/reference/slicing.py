@@ -9,6 +9,7 @@ from unifops.plugin import Array, HostArray
 from unifops.reference.arrays import Arrays
 from unifops.reference.mixing import QUERY_BLOCK, Keys, mixed, sparing_memory, visible
 from unifops.reference.sequences import Sequences
+from unifops.reference.slabs import Slab, by_slab, too_large_to_copy
 
 _WORTH_A_TURN = 256  # pairs of a query and a key, per sequence
 
@@ -21,9 +22,22 @@ def suits_together(queries: Sequences, keys: int) -> bool:
 
 def together(arrays: Arrays, q: Array, k: Array, v: Array, scoring: Scoring) -> Array:
     """For rows without padding, whose queries are the last keys. `k` and `v` have heads before time."""
-    xp, time, window = arrays.xp, q.shape[1], scoring.window or k.shape[2]
+    time, window = q.shape[1], scoring.window or k.shape[2]
     first = max(k.shape[2] - time + 1 - window, 0)
-    q, k, v = (arrays.widen(x) for x in (xp.moveaxis(q, 1, 2), k[:, :, first:, :], v[:, :, first:, :]))
+    k, v = k[:, :, first:, :], v[:, :, first:, :]
+
+    def part(slab: Slab) -> Array:
+        own = q[slab.rows, :, slab.heads, :], slab.of_keys(k), slab.of_keys(v)
+        return _at_once(arrays, *own, slab.of_scoring(scoring))
+
+    if too_large_to_copy(arrays, q, k, v) and (k.dtype != arrays.wide or time > 1):
+        return by_slab(arrays, part, q.shape[2], k, v)
+    return _at_once(arrays, q, k, v, scoring)
+
+
+def _at_once(arrays: Arrays, q: Array, k: Array, v: Array, scoring: Scoring) -> Array:
+    xp, time, window = arrays.xp, q.shape[1], scoring.window or k.shape[2]
+    q, k, v = (arrays.widen(x) for x in (xp.moveaxis(q, 1, 2), k, v))
     past = k.shape[2] - time
     shared = past if window >= past + time else 0  # every query sees these
     if not scoring.causal or time == 1 or arrays.surely_finite(k[:, :, shared:, :], v[:, :, shared:, :]):
