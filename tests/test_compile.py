@@ -184,6 +184,13 @@ def test_values_are_clamped_and_padding_may_be_nan():
     assert out[..., 0].tolist() == [[1, 3, 5], [0, 0, 0]]
 
 
+def test_a_list_of_lengths_may_change():
+    function = compiled(lambda x, lengths: unifops.causal_conv1d(x, torch.ones(1, 2), lengths=lengths)[0], dynamic=True)
+    function(torch.ones(2, 9, 1), [7, 4])
+    with torch.compiler.set_stance("fail_on_recompile"):
+        assert function(torch.ones(2, 4, 1), [3, 2])[..., 0].tolist() == [[1, 2, 2, 0], [1, 2, 0, 0]]
+
+
 def test_packed_scales_work_in_inference_mode():
     round_trip = compiled(lambda scales: unifops.unpack_ue8m0(unifops.pack_ue8m0(scales), 3))
     with torch.inference_mode():

@@ -197,6 +197,16 @@ def test_what_the_backend_takes_whole_is_one_call_and_can_be_nested():
     assert_same(loaded(nested)(x), unifops.rms_norm(layer(x), torch.ones(5)))
 
 
+def test_a_bound_may_come_from_a_dim_without_a_name():
+    def rounded(x):
+        return unifops.fp8_fake_quantize(x, block=(16, 16))
+
+    program = export(rounded, torch.randn(20, 32), shapes=({0: torch.export.Dim.DYNAMIC(max=200)},))
+    run = loaded(unifops_torch.to_executorch(program))
+    for x in torch.randn(5, 32), torch.randn(200, 32):
+        assert_same(run(x), rounded(x))
+
+
 def test_a_loop_sees_a_static_view_of_what_it_captures():
     def summed(x, table):
         def step(total, row, table):

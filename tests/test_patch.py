@@ -363,6 +363,21 @@ def test_a_compiled_model_keeps_the_kernels_and_the_padding_rule():
     assert_close(packed.logits[:, 2:], patched(IDS[:1, 2:5]).logits, **CLOSE)
 
 
+def test_a_patched_model_exports_with_a_mask_for_any_time():
+    class Logits(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.model = pair("llama")[1]
+
+        def forward(self, ids, mask):
+            return self.model(ids, attention_mask=mask, use_cache=False).logits * mask[..., None]
+
+    time = {1: torch.export.Dim("time", min=1, max=200)}
+    exported = torch.export.export(Logits(), (IDS, RIGHT), dynamic_shapes=(time, time)).module()
+    for inputs in (IDS[:, :1], RIGHT[:, :1]), (IDS[:, :9], LEFT[:, :9]):
+        assert_close(exported(*inputs), Logits()(*inputs), **CLOSE)
+
+
 def test_other_devices_keep_the_models_own_code():
     assert not ran(copy.deepcopy(pair("qwen3_5_text")[1]).to("meta"), IDS.to("meta"))
 

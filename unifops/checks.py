@@ -114,7 +114,7 @@ class Checker:
         framework = self.framework
         if framework.traces_python():
             if not framework.owns(type(value)):
-                value = framework.xp.asarray(value, device=framework.device(self._arrays[0]))
+                value = framework.from_numpy(value, framework.device(self._arrays[0]))
         elif isinstance(value, list | tuple | range | np.ndarray):
             return self._host_indices(name, value, flags)
         elif not framework.owns(type(value)):

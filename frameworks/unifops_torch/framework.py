@@ -58,7 +58,8 @@ class Torch(Framework):
 
     def from_numpy(self, array: HostArray, device: Any = None) -> torch.Tensor:
         if torch.compiler.is_dynamo_compiling():
-            return torch.as_tensor(array, device=device)
+            # Also for lists, whose integers only `torch.tensor` leaves symbolic.
+            return (torch.as_tensor if isinstance(array, np.ndarray) else torch.tensor)(array, device=device)
         flags = array.flags
         if not flags.writeable or (not flags.owndata and min(array.strides, default=0) < 0):
             array = array.copy()  # torch can express neither

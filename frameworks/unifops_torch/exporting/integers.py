@@ -47,13 +47,13 @@ def _without_example(size: Any) -> Any:
         return size
     unknown = as_tensor(size, torch.device("cpu")).item()
     # torch takes every axis to have at least 2 elements, and then runs the program on fewer.
-    least, most = _bounds(size, 0).lower, _bounds(size, 1).upper
+    least, most = bounds(size, 0).lower, bounds(size, 1).upper
     require(unknown >= (max(int(least), 0) if least.is_Integer else 0))
     if most.is_Integer:
         require(unknown <= int(most))
     return unknown
 
 
-def _bounds(size: torch.SymInt, shortest_axis: int) -> Any:
+def bounds(size: torch.SymInt, shortest_axis: int) -> Any:
     formula, ranges = size.node.expr, size.node.shape_env.var_to_range
     return bound_sympy(formula, {each: ValueRanges(shortest_axis, ranges[each].upper) for each in formula.free_symbols})

@@ -13,6 +13,7 @@ import torch
 from torch.fx import GraphModule
 from torch.fx.experimental import symbolic_shapes
 
+from unifops_torch.exporting.integers import bounds
 from unifops_torch.lowering.graphs import graph_modules
 
 aten = torch.ops.aten
@@ -33,9 +34,17 @@ def pinned_sizes(root: GraphModule) -> Iterator[None]:
                     stack.callback(_pinned.pop, key)
                     node.target, node.args = _PINNED, (node.args[0], key)
                     node.meta.pop("unbacked_bindings", None)
+                    _bound(size, node.args[0].args[0].meta["val"])
                     _lend_example(size, stack)
             module.recompile()
         yield
+
+
+def _bound(size: torch.SymInt, formula: torch.SymInt) -> None:
+    """The `max` of a `Dim.DYNAMIC` or `Dim.AUTO` is applied only after the trace, so the size has not heard of it."""
+    shapes, symbol = size.node.shape_env, size.node.expr
+    if not (known := shapes.var_to_range[symbol]).upper.is_Integer:
+        shapes.constrain_symbol_range(symbol, int(known.lower), int(bounds(formula, 1).upper))
 
 
 def _lend_example(size: torch.SymInt, stack: ExitStack) -> None:

@@ -1,5 +1,6 @@
 """The padding and packing of one forward call, read once from the decoder's arguments and handed to its layers."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -86,14 +87,14 @@ def _read(config: Any, given: dict[str, Any], cache: Any, rows: int, time: int) 
     elif isinstance(mask, Tensor) and mask.ndim == 2 and past is not None:
         mask = mask[:, : past + time].bool()  # it may be as long as a static cache
         plain = mask.shape == (rows, past + time)
-        if _may_have(~mask):
+        if _may_have(lambda: ~mask):
             seen = mask
-            real = seen[:, -time:].expand(rows, time) if _may_have(~seen[:, -time:]) else None
+            real = seen[:, -time:].expand(rows, time) if _may_have(lambda: ~seen[:, -time:]) else None
 
     starts = _starts(given, real, rows, time) if time > 1 else None
     if mask is None and starts is None and positions is not None and time > 1:
-        plain = not _may_have(positions.diff() != 1)  # transformers may cut its mask where positions jump
-    ragged = seen is not None and _may_have(seen[:, :-1] & ~seen[:, 1:])
+        plain = not _may_have(lambda: positions.diff() != 1)  # transformers may cut its mask where positions jump
+    ragged = seen is not None and _may_have(lambda: seen[:, :-1] & ~seen[:, 1:])
     caches = cache is not None or given.get("use_cache", config.use_cache) is not False
     # Flash attention and flash-linear-attention keep sequences apart when they are given the offsets.
     misread = (ragged and caches) or (starts is not None and given.get("cu_seq_lens_q") is None)
@@ -118,12 +119,12 @@ def _starts(given: dict[str, Any], real: Tensor | None, rows: int, time: int) ->
         starts = (positions == 0) | (positions < positions.gather(1, last_real).roll(1, 1))
     real = starts.new_ones(rows, time) if real is None else real
     starts = starts & real & (real.cumsum(1) > 1)
-    return starts if _may_have(starts) else None
+    return starts if _may_have(lambda: starts) else None
 
 
-def _may_have(flags: Tensor) -> bool:
-    """A graph must serve whatever values it is given later."""
-    return torch.compiler.is_compiling() or bool(flags.any())
+def _may_have(flags: Callable[[], Tensor]) -> bool:
+    """A graph must serve whatever values it is given later, and making the flags might constrain its sizes."""
+    return torch.compiler.is_compiling() or bool(flags().any())
 
 
 def padding_first(real: Tensor) -> Tensor:
