@@ -138,10 +138,9 @@ def test_ready_workloads_are_distinct_and_read_back():
         assert all(shapes.parse(str(row.workload)) == row.workload for row in rows)
 
 
-def test_turns_alternate_and_a_straggler_gets_one(monkeypatch):
-    order = []
-    monkeypatch.setattr(timing, "turn", lambda run: order.append(run()) or order[-1])
-    timing.interleave({"a": lambda: 0.01, "b": lambda: 0.02, "straggler": lambda: 9}, 3)
+def test_turns_alternate_and_a_straggler_gets_one():
+    order, runs = [], {"a": lambda: 0.01, "b": lambda: 0.02, "straggler": lambda: 9}
+    timing.interleave(runs, 3, turn=lambda run: order.append(run()) or order[-1])
     assert order == [0.01, 0.02, 9, 0.02, 0.01, 0.01, 0.02]
 
 

@@ -40,7 +40,8 @@ def test_fp8_has_the_same_bits_everywhere(format, pow2):
     expected = results("numpy", "cpu")
     for name in SIX:
         for implementation in unifops.implementations("fp8_quantize", FRAMEWORKS[name]):
-            assert results(name, implementation.name) == expected, (name, implementation.name)
+            if implementation.unavailable("cpu") is None:  # triton has its own tests, in its interpreter
+                assert results(name, implementation.name) == expected, (name, implementation.name)
 
 
 @pytest.mark.parametrize(("first", "second"), list(itertools.permutations(SIX, 2)))
