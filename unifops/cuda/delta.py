@@ -163,9 +163,12 @@ def backward(call: Call, args: Delta, cotangents: tuple[Array | None, ...], want
 
 
 def _launch(call: Call, plan: Plan, kernel: str, grid: tuple[int, ...], *arguments: object) -> None:
-    """A warp's share of a product is 16 of a chunk's tokens, and more warps would only repeat the work."""
+    """A warp's share of a product is 16 of a chunk's tokens. More warps repeat some work, but bring registers."""
+    holds_pieces = kernel.endswith(("prepare", "of_pair_decays")) and plan.keeps_keys and not plan.whole_keys
+    holds_channels = kernel.startswith("delta_sweeps") and plan.per_channel and plan.channels > 128
+    warps = plan.chunk // (8 if holds_pieces or holds_channels else 16)
     most_registers = 255  # left to itself, ptxas may spill to fit more programs
-    launch(call, kernel, grid, *arguments, plan=plan, num_warps=plan.chunk // 16, maxnreg=most_registers)
+    launch(call, kernel, grid, *arguments, plan=plan, num_warps=warps, maxnreg=most_registers)
 
 
 def _blank_gradients(call: Call, args: Delta, wanted: frozenset[str]) -> dict[str, Array]:

@@ -36,9 +36,9 @@ def _product(
     if not (in_vectors(call, x) and in_vectors(call, weight)):
         tile = Tile(16 if count <= 16 else 32, 64, min(step, 32) if narrow else 16)
     elif not narrow:
-        tile = Tile(16 if count <= 16 else 64, 64, 32 if blocks is None or step >= 32 else 16)
+        tile = Tile(16 if count <= 16 else 64, 64, 32 if (count <= 16 if blocks is None else step >= 32) else 16)
     elif count <= 64:
-        tile = Tile(power_of_two(count, 16), 64, step)
+        tile = Tile(power_of_two(count, 16), 64, step if count <= 32 else min(step, 64))
     else:
         tile = Tile(128 if gpu(call).capability == 90 else 64, 128, min(step, 64))
     programs, steps = tiles(count, tile.tokens) * tiles(features, tile.features), tiles(inputs, tile.inputs)
