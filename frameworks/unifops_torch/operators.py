@@ -47,7 +47,7 @@ class _Operator:
     def _define(name: str, schema: str, run: Any, shapes: Any) -> Any:
         _library.define(name + schema, tags=torch.Tag.pt2_compliant_tag)  # type: ignore[no-untyped-call]
         _library.impl(name, run, "CompositeExplicitAutograd")  # type: ignore[no-untyped-call]
-        _library.impl(name, shapes, "Meta")  # type: ignore[no-untyped-call]  # `register_fake` is slow to call
+        _library.impl(name, shapes, "Meta")  # type: ignore[no-untyped-call]
         return getattr(torch.ops.unifops, name).default
 
     def _shapes(self, *values: Any) -> list[Tensor]:

@@ -2,7 +2,6 @@
 
 import inspect
 from collections.abc import Callable
-from contextlib import nullcontext
 from functools import partial
 from typing import Any
 
@@ -14,6 +13,7 @@ from unifops.registry import imported_frameworks, load_framework
 from unifops.symbolic import Reading, Symbol, Symbolic, map_leaves
 from unifops_torch.exporting.graph import TorchGraph
 from unifops_torch.exporting.steps import Step
+from unifops_torch.precision import without_autocast
 
 # By argument, the axes of heads, channels and taps. They keep the example's size even if `Dim.AUTO` would free them.
 _FIXED_AXES = {
@@ -46,8 +46,7 @@ def traced(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str
         return framework.wrapped(value, torch.dtype, partial(read, _FIXED_AXES.get(name, ())))
 
     result = function(**{name: wrapped(name, value) for name, value in arguments.items()})
-    autocast = device.type != "meta" and torch.is_autocast_enabled(device.type)
-    with torch.autocast(device.type, enabled=False) if autocast else nullcontext():
+    with without_autocast(device.type):
         made = iter(graph.run(inputs, [each.raw for each in tree_leaves(result) if isinstance(each, Symbol)]))
     return map_leaves(lambda leaf: next(made) if isinstance(leaf, Symbol) else leaf, result)
 
